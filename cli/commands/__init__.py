@@ -1,0 +1,1 @@
+"""One small file a command: each parses, calls the library and prints."""

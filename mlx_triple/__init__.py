@@ -1,0 +1,36 @@
+"""Small recurrent language models on MLX, with fused Metal kernels."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from . import blas
+from .errors import UserError
+from .models.config import ARCHITECTURES, SIZES, make_config
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from .data.tokenizer import Tokenizer
+    from .models.model import LanguageModel
+
+__all__ = ["ARCHITECTURES", "SIZES", "UserError", "build_model", "load"]
+
+# This must run before MLX is imported, which is why the functions below import late.
+blas.preload()
+
+
+def build_model(arch: str = "triple", size: str | None = None, **overrides: Any) -> LanguageModel:
+    """A freshly initialised model in evaluation mode. `overrides` are fields of `ModelConfig`."""
+    from .models.model import LanguageModel
+
+    model = LanguageModel(make_config(arch, size, **overrides))
+    model.eval()
+    return model
+
+
+def load(run: str | Path) -> tuple[LanguageModel, Tokenizer]:
+    """The model and tokenizer of a run folder. No code in the folder is executed."""
+    from . import runs
+
+    return runs.load(run)

@@ -1,0 +1,1 @@
+"""From files to batches: sources, tokenizers, the token store and synthetic tasks."""

@@ -1,0 +1,1 @@
+"""Model configuration, layers and the one language-model class."""

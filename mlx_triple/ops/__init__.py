@@ -1,0 +1,1 @@
+"""Fused operations for people who build their own models."""

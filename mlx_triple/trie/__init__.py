@@ -1,0 +1,1 @@
+"""Corpus-trie statistics, and the loss weights and routing that follow from them."""
