@@ -1,0 +1,107 @@
+"""Score a model on batches: loss, bits per byte, perplexity and accuracy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from .errors import UserError
+
+if TYPE_CHECKING:
+    from .models.model import LanguageModel
+    from .training.batch import Batch
+
+# The most logits that exist at once: 64 MB in float32, whatever the batch and the vocabulary.
+MAX_LOGITS = 1 << 24
+
+
+class Metrics(NamedTuple):
+    loss: float  # nats a token
+    bits_per_byte: float  # NaN when the targets' byte lengths are unknown
+    perplexity: float
+    accuracy: float  # the share of targets that were the likeliest token
+    tokens: int  # targets scored
+
+
+@dataclass
+class Tally:
+    """Running sums, in float64 so that a long file loses no precision."""
+
+    byte_lengths: np.ndarray | None = None
+    nats: float = 0.0
+    correct: float = 0.0
+    weight: float = 0.0
+    bytes: float = 0.0
+    tokens: int = 0
+
+    def add(self, batch: Batch, losses: np.ndarray, hits: np.ndarray) -> None:
+        scored = batch.weights > 0
+        weights = batch.weights[scored].astype(np.float64)
+        self.nats += float(weights @ losses[scored])
+        self.correct += float(weights @ hits[scored])
+        self.weight += float(weights.sum())
+        self.tokens += len(weights)
+        if self.byte_lengths is not None:
+            self.bytes += float(weights @ self.byte_lengths[batch.targets[scored]])
+
+    def metrics(self) -> Metrics:
+        if not self.tokens:
+            raise UserError("there is nothing to score: the data holds no target token")
+        loss = self.nats / self.weight
+        with np.errstate(over="ignore"):
+            perplexity = float(np.exp(loss))
+        bits_per_byte = self.nats / math.log(2) / self.bytes if self.bytes else math.nan
+        return Metrics(loss, bits_per_byte, perplexity, self.correct / self.weight, self.tokens)
+
+
+@contextmanager
+def evaluation_mode(model: LanguageModel) -> Iterator[None]:
+    """Switch dropout off, and put the model's mode back afterwards."""
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)
+
+
+def score(
+    model: LanguageModel, batch: Batch, cache: list[Any] | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each target's loss in nats and whether it was the likeliest token, both shaped as `batch.targets`.
+
+    Targets of weight zero never reach the output head, and get zeros.
+    """
+    hidden = model.hidden(mx.array(batch.inputs), cache)
+    rows, columns = np.nonzero(batch.weights > 0)
+    times = columns if batch.positions is None else batch.positions[rows, columns]
+    losses = np.zeros(batch.targets.shape, np.float32)
+    hits = np.zeros(batch.targets.shape, bool)
+    step = max(1, MAX_LOGITS // model.config.vocab_size)
+    for start in range(0, len(rows), step):
+        part = slice(start, start + step)
+        at = rows[part], columns[part]
+        logits = model.head(hidden[mx.array(rows[part]), mx.array(times[part])]).astype(mx.float32)
+        targets = mx.array(batch.targets[at])
+        loss = mx.logsumexp(logits, axis=-1) - mx.take_along_axis(logits, targets[:, None], axis=-1)[:, 0]
+        hit = mx.argmax(logits, axis=-1) == targets
+        mx.eval(loss, hit)
+        losses[at], hits[at] = np.array(loss), np.array(hit)
+    return losses, hits
+
+
+def evaluate(
+    model: LanguageModel, batches: Iterable[Batch], byte_lengths: np.ndarray | None = None
+) -> Metrics:
+    """Score every batch from empty state. `byte_lengths` holds each token id's length in bytes of text."""
+    tally = Tally(byte_lengths)
+    with evaluation_mode(model):
+        for batch in batches:
+            tally.add(batch, *score(model, batch))
+    return tally.metrics()
