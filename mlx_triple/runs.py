@@ -1,0 +1,118 @@
+"""Model folders: what `train` writes, and what mlx-lm and every other command read."""
+
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from . import storage
+from .data.tokenizer import Tokenizer, load_tokenizer
+from .errors import UserError
+from .models.config import ModelConfig
+from .models.model import LanguageModel
+
+FORMAT_VERSION = 1
+MODEL_TYPE = "mlx_triple"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+MODEL_FILE = "mlx_triple_model.py"
+MODEL_FILE_TEXT = "from mlx_triple.mlx_lm_model import Model, ModelArgs  # noqa: F401\n"
+
+
+def load(path: str | Path) -> tuple[LanguageModel, Tokenizer]:
+    """The model, in evaluation mode, and tokenizer of a folder. No code in the folder is executed."""
+    folder = Path(path).expanduser()
+    return load_model(folder), load_tokenizer(str(folder.absolute()))
+
+
+def read_config(path: str | Path) -> dict[str, Any]:
+    """The contents of a folder's config.json, once it is known to be a run that this version can open."""
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a run: there is no such folder")
+    if not (folder / CONFIG).is_file():
+        raise UserError(f"{folder} is not a run: it has no {CONFIG}")
+    config = storage.read_json(folder / CONFIG)
+    if config.get("model_type") != MODEL_TYPE:
+        raise UserError(f"{folder} is not an mlx-triple run: its model_type is {config.get('model_type')!r}")
+    version = config.get("format_version")
+    if not isinstance(version, int) or version < 1:
+        raise UserError(f"{folder / CONFIG} is damaged: its format_version is {version!r}")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{folder} has format version {version}, which is newer than the {FORMAT_VERSION} that this "
+            "mlx-triple reads. Upgrade mlx-triple."
+        )
+    return config
+
+
+def model_config(path: str | Path) -> ModelConfig:
+    """The shape of a folder's model, without reading its weights."""
+    config = read_config(path)
+    try:
+        return ModelConfig.from_dict(config)
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{Path(path) / CONFIG} is damaged: {error}") from None
+
+
+def load_model(path: str | Path) -> LanguageModel:
+    """The model of a run, of its `best` folder, or of what `mlx_lm.convert` or `mlx_lm.fuse` made of one."""
+    folder = Path(path).expanduser()
+    model = LanguageModel(model_config(folder))
+    files = sorted(folder.glob("model*.safetensors"))
+    if not files:
+        raise UserError(f"{folder} has no weights: {WEIGHTS} is missing")
+    weights = {name: array for file in files for name, array in storage.read_arrays(file)[0].items()}
+    set_weights(model, weights, folder, read_config(folder).get("quantization"))
+    model.eval()
+    return model
+
+
+def set_weights(
+    model: LanguageModel,
+    weights: dict[str, mx.array],
+    folder: Path,
+    quantization: dict[str, Any] | None = None,
+) -> None:
+    """Put the weights read from `folder` into `model`, which must have a place of the right shape for each."""
+    try:
+        if quantization:
+            nn.quantize(
+                model,
+                quantization["group_size"],
+                quantization["bits"],
+                mode=quantization.get("mode", "affine"),
+                class_predicate=lambda name, _: quantization.get(name, f"{name}.scales" in weights),
+            )
+        model.load_weights(list(weights.items()))
+    except (KeyError, TypeError, ValueError) as error:
+        cause = " ".join(str(error).split()[:20])
+        raise UserError(f"{folder} is damaged: its weights do not fit its {CONFIG} ({cause})") from None
+
+
+def save_model(
+    path: str | Path, model: LanguageModel, tokenizer: Tokenizer, seq_len: int | None = None
+) -> None:
+    """Write a folder that `load` and mlx-lm open. `seq_len` records the length that the model trained at."""
+    folder = Path(path).expanduser()
+    describe_model(folder, model.config, tokenizer, seq_len)
+    save_weights(folder, model)
+
+
+def describe_model(folder: Path, config: ModelConfig, tokenizer: Tokenizer, seq_len: int | None) -> None:
+    """Write the files of a model folder that training never changes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(folder)
+    (folder / MODEL_FILE).write_text(MODEL_FILE_TEXT)
+    for file in folder.iterdir():
+        storage.sync(file)
+    header = {"format_version": FORMAT_VERSION, "model_type": MODEL_TYPE, "model_file": MODEL_FILE}
+    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    storage.write_json(folder / CONFIG, header | config.to_dict() | ids | {"seq_len": seq_len})
+
+
+def save_weights(folder: Path, model: LanguageModel, **notes: Any) -> None:
+    """Replace the folder's weights in one step. `notes` go into the file's metadata."""
+    storage.write_arrays(folder / WEIGHTS, dict(tree_flatten(model.parameters())), notes)

@@ -1,0 +1,190 @@
+"""The one training loop. It knows nothing of folders, text or progress bars."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten, tree_map
+
+from ..errors import UserError
+from ..models.model import LanguageModel
+from .batch import Batch, BatchSource
+from .loss import vocabulary_loss
+from .optimizers import Optimizer
+from .recipe import Recipe
+
+Tree = Any  # nested dicts and lists of arrays
+
+DTYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16}
+
+
+class DivergenceError(UserError):
+    """Training met a number that is not finite."""
+
+    def __init__(self, what: str, step: int, recipe: Recipe) -> None:
+        super().__init__(
+            f"training diverged: {what} is not finite at step {step}. "
+            f"Try a learning rate below {recipe.learning_rate:g}."
+        )
+
+
+class StepResult(NamedTuple):
+    step: int  # updates done, so the first result has 1
+    loss: float  # sum(weights * nll) / weight, before the update
+    tokens: int  # input positions, over all micro-batches and processes
+    seconds: float  # spent in the loop, not in the caller
+    weight: float  # the step's total weight
+    grad_norm: float  # before clipping
+
+
+class _Update(NamedTuple):
+    """A step whose arrays may not have been computed yet."""
+
+    parameters: Tree
+    optimizer_state: Tree
+    loss: mx.array
+    grad_norm: mx.array
+    tokens: int
+    weight: float
+    micro_batches: int
+
+
+class Trainer:
+    """Trains `model` in place on the steps of `source`.
+
+    Data, dropout and the learning rate are functions of the step number, so the weights,
+    `optimizer.state` and `step` are the whole state: set them before `run` to resume.
+
+    With a `group`, every process passes the same source and takes its share of each batch's rows.
+    """
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        recipe: Recipe,
+        source: BatchSource,
+        *,
+        seed: int = 0,
+        dtype: str = "float32",
+        gradient_checkpointing: bool = False,
+        group: mx.distributed.Group | None = None,
+    ) -> None:
+        if dtype not in DTYPES:
+            raise UserError(f"dtype must be {' or '.join(DTYPES)}; got {dtype!r}")
+        model.set_dtype(mx.float32)
+        self.model, self.recipe, self.source = model, recipe, source
+        self.optimizer = Optimizer(recipe, model.trainable_parameters())
+        self.step = 0
+        self._seed, self._dtype, self._checkpoint = seed, DTYPES[dtype], gradient_checkpointing
+        self._group = group
+        self._rank, self._ranks = (group.rank(), group.size()) if group else (0, 1)
+        # Compiled apart, so that the model is traced once a batch shape however steps are made up.
+        self._gradients = mx.compile(self._trace_gradients)
+        self._apply = mx.compile(self._trace_apply)
+
+    def run(self, until: int | None = None) -> Iterator[StepResult]:
+        """Train up to step `until` (by default the recipe's last), yielding after each update.
+
+        At each yield the model holds that step's weights and is in the mode it came in. A step whose
+        loss or gradient is not finite is not applied, and raises `DivergenceError`.
+        """
+        until = self.recipe.iters if until is None else until
+        parameters = self.model.trainable_parameters()
+        ahead = None
+        while self.step < until:
+            started = time.perf_counter()
+            update = ahead or self._build(self.step, parameters, self.optimizer.state)
+            mx.async_eval(update[:4])
+            # The host fetches the next batch and builds its graph while the device works.
+            look_ahead = update.micro_batches == 1 and self.step + 1 < until
+            ahead = self._build(self.step + 1, *update[:2]) if look_ahead else None
+            mx.eval(update[:4])
+
+            loss, grad_norm = float(update.loss), float(update.grad_norm)
+            if not math.isfinite(loss + grad_norm):
+                what = "the gradient" if math.isfinite(loss) else "the loss"
+                raise DivergenceError(what, self.step + 1, self.recipe)
+            parameters, self.optimizer.state = update[:2]
+            self.model.update(parameters)
+            self.step += 1
+            seconds = time.perf_counter() - started
+            yield StepResult(self.step, loss, update.tokens, seconds, update.weight, grad_norm)
+
+    def _build(self, index: int, parameters: Tree, optimizer_state: Tree) -> _Update:
+        batches, weight = self.source.step(index)
+        if weight == 0:
+            return _Update(parameters, optimizer_state, mx.zeros(()), mx.zeros(()), 0, 0.0, 0)
+        # Processes average their sums, hence the factor.
+        scale = mx.array(self._ranks / weight, mx.float32)
+        sums, tokens, count = None, 0, 0
+        for count, batch in enumerate(batches, start=1):
+            tokens += batch.inputs.size
+            if self._rank >= len(batch.inputs):
+                continue
+            part = self._gradients(parameters, self._own_rows(batch), scale, self._dropout_key(index, count))
+            if sums is None:
+                sums = part
+            else:
+                # Finishing the earlier micro-batches first keeps one set of activations in memory.
+                mx.eval(sums)
+                sums = tree_map(mx.add, sums, part)
+        if sums is None:
+            sums = mx.zeros(()), tree_map(mx.zeros_like, parameters)
+        loss, gradients = nn.average_gradients(sums, self._group) if self._ranks > 1 else sums
+        factor = mx.array(self.recipe.rate_factor(index), mx.float32)
+        parameters, optimizer_state, grad_norm = self._apply(parameters, optimizer_state, gradients, factor)
+        return _Update(parameters, optimizer_state, loss, grad_norm, tokens, float(weight), count)
+
+    def _own_rows(self, batch: Batch) -> dict[str, mx.array]:
+        rows = slice(self._rank, None, self._ranks)
+        return {
+            name: mx.array(array[:, rows] if name == "key_share" else array[rows])
+            for name, array in batch._asdict().items()
+            if array is not None
+        }
+
+    def _dropout_key(self, index: int, micro_batch: int) -> mx.array | None:
+        if not self.model.config.dropout:
+            return None
+        place = (index, micro_batch, self._rank)
+        return mx.array(np.random.SeedSequence(self._seed, spawn_key=place).generate_state(2))
+
+    def _trace_gradients(
+        self, parameters: Tree, batch: dict[str, mx.array], scale: mx.array, key: mx.array | None
+    ) -> tuple[mx.array, Tree]:
+        model = self.model
+
+        def loss(parameters: Tree) -> mx.array:
+            model.update(tree_map(lambda master: master.astype(self._dtype), parameters))
+            hidden = model.hidden(
+                batch["inputs"], key=key, checkpoint=self._checkpoint, key_share=batch.get("key_share")
+            )
+            if "positions" in batch:
+                hidden = mx.take_along_axis(hidden, batch["positions"][..., None], axis=1)
+            return vocabulary_loss(model, hidden, batch["targets"], batch["weights"] * scale)
+
+        held, was_training = model.trainable_parameters(), model.training
+        try:
+            model.train()
+            return mx.value_and_grad(loss)(parameters)
+        finally:
+            model.update(held)
+            model.train(was_training)
+
+    def _trace_apply(
+        self, parameters: Tree, state: Tree, gradients: Tree, factor: mx.array
+    ) -> tuple[Tree, Tree, mx.array]:
+        flat = [gradient.flatten() for _, gradient in tree_flatten(gradients)]
+        norm = mx.sqrt(mx.stack([gradient.square().sum() for gradient in flat]).sum())
+        if self.recipe.grad_clip:
+            shrink = mx.minimum(self.recipe.grad_clip / (norm + 1e-6), 1.0)
+            gradients = tree_map(lambda gradient: gradient * shrink, gradients)
+        held, self.optimizer.state = self.optimizer.state, state
+        try:
+            return self.optimizer.update(parameters, gradients, factor), self.optimizer.state, norm
+        finally:
+            self.optimizer.state = held
