@@ -1,0 +1,46 @@
+"""What a model costs: parameters and arithmetic."""
+
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from .config import ModelConfig
+from .layers import CONV_TAPS
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(value.size for value in tree_flatten(model.parameters(), destination={}).values())
+
+
+def forward_flops(config: ModelConfig, seq_len: int, *, as_published: bool = False) -> int:
+    """FLOPs of one sequence, counted as in the paper's table 5: two for a multiply-add, attention unmasked.
+
+    The paper scores every pair of positions for retrieval, and projects to the vocabulary a second time for
+    logit fusion. This package does neither, and counts them only with `as_published`.
+    """
+    d, heads, size = config.d_model, config.heads, config.state_dim
+
+    def feed_forward(matrices: int) -> int:
+        return 2 * matrices * d * config.ffn_width
+
+    def recurrence(slots: int) -> int:
+        projections = 2 * d * heads * (4 * size + 2 + slots + (slots or size))
+        return projections + heads * size * (6 * (2 * slots or size) + 1)
+
+    if config.attends:
+        mixer = 8 * d * d + 4 * seq_len * d
+    else:
+        mixer = recurrence(config.slots if config.mixer == "slot" else 0)
+    layer = mixer + feed_forward(3 if config.ffn == "swiglu" else 2) + 4 * d * config.layer_conv
+    head = 2 * d * config.vocab_size
+    token = config.layers * layer + head + config.conv * 2 * CONV_TAPS * d * d
+    if config.side_layer:
+        token += recurrence(0) + feed_forward(2) + 2 * d * heads * size + as_published * head
+
+    lookups = (config.query == "token") + sum(map(config.retrieves_in, range(config.layers)))
+    if lookups:
+        scores = seq_len - 1 if as_published else 2 * min(seq_len, config.vocab_size)
+        gates = config.gate * (2 if config.query == "token" else 1)
+        token += lookups * (2 * d * (2 * config.key_dim + d + gates + config.top_k) + config.key_dim * scores)
+        token += lookups * (config.fusion == "concat") * 4 * d * d
+        token += (as_published and config.fusion == "logits") * head
+    return seq_len * token

@@ -1,0 +1,154 @@
+"""Gated top-k retrieval: which tokens followed the tokens that resemble the query?
+
+Entry i holds a key made from token i-1 and a value made from token i. Both depend on a token alone, so
+the memory stores token ids, and each id is scored once.
+"""
+
+import math
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import ops
+from ..ops import retrieve_plain
+from .config import ModelConfig
+from .layers import linear, routed, with_history
+
+START_TEMPERATURE = 8.0
+
+# A cache belongs to one set of weights, so the key table is made once for it and not for every token.
+_tables: WeakKeyDictionary[Any, tuple[mx.array, mx.array]] = WeakKeyDictionary()
+
+
+def _unit_rms(x: mx.array) -> mx.array:
+    return mx.fast.rms_norm(x, None, 1e-20)
+
+
+class Retrieval(nn.Module):
+    """The paper's lookup, in which position t reads entries 1..t-1.
+
+    Its `ArraysCache` holds the last two tokens and, for each token of the vocabulary, the positions and
+    value ids of its last k entries. Older entries could never win, so the memory does not grow.
+    """
+
+    CACHE_SLOTS = 3
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.top_k = config.top_k
+        self.query = linear(config.d_model, config.key_dim)
+        self.key = linear(config.d_model, config.key_dim)
+        self.value = linear(config.d_model, config.d_model)
+        if config.matched_start:
+            self.query.weight = mx.array(self.key.weight)
+        if config.identity_start:
+            self.value.weight = mx.eye(config.d_model)
+        if config.learned_temperature:
+            self.log_temperature = mx.array([math.log(START_TEMPERATURE)])
+        if config.gate:
+            self.gate = linear(config.d_model, 2 if config.query == "token" else 1, bias=True)
+            self.gate.bias += config.gate_bias
+
+    def __call__(
+        self, z: mx.array | None, tokens: mx.array, table: mx.array, cache: Any, key_share: mx.array | None
+    ) -> mx.array:
+        """Retrieve (B, T, d) for the query source `z`, or for the previous token's embedding if it is None."""
+        mask = None if cache is None else cache.make_mask(tokens.shape[1])
+        ids = self.recent_ids(tokens, cache, mask)
+        table, keys = self.tables(table, cache)
+        if z is None:
+            z = table[mx.maximum(ids[:, 1:-1], 0)]
+        if key_share is not None:
+            key_share = mx.roll(key_share, 1, axis=1)
+        found = self.look_up(z, table, keys, ids[:, :-2], ids[:, 1:-1], cache, mask, key_share)
+        if cache is not None:
+            cache.advance(tokens.shape[1])
+        return found * mx.sigmoid(self.gate(z)) if "gate" in self else found
+
+    def recent_ids(self, tokens: mx.array, cache: Any, mask: mx.array | None) -> mx.array:
+        """The tokens behind the two before them, (B, T + 2), with -1 before the start of the text."""
+        return with_history(tokens[:, :, None] + 1, 2, cache, 0, mask)[:, :, 0] - 1
+
+    def tables(self, table: mx.array, cache: Any) -> tuple[mx.array, mx.array]:
+        """Every token's embedding and key."""
+        if cache is None:
+            return table, self.scaled(self.key(table))
+        if cache not in _tables:
+            _tables[cache] = self.tables(table, None)
+        return _tables[cache]
+
+    def scaled(self, keys: mx.array) -> mx.array:
+        """Keys whose product with a query of unit RMS is the temperature times the cosine."""
+        width = keys.shape[-1]
+        temperature = mx.exp(self.log_temperature) if "log_temperature" in self else 8 / math.sqrt(width)
+        return _unit_rms(keys) * (temperature / width)
+
+    def look_up(
+        self,
+        z: mx.array,
+        table: mx.array,
+        keys: mx.array,
+        key_ids: mx.array,
+        value_ids: mx.array,
+        cache: Any,
+        mask: mx.array | None,
+        key_share: mx.array | None,
+    ) -> mx.array:
+        queries = _unit_rms(self.query(z))
+        if key_share is not None:
+            return self._look_up_routed(queries, table, keys, key_ids, value_ids, key_share[:, :, None])
+        memory = None
+        if cache is not None:
+            fresh = cache[1] is None
+            memory = ops.empty_memory(len(z), len(keys), self.top_k) if fresh else (cache[1], cache[2])
+        # The value projection is linear, so it follows the weighted sum of embeddings.
+        found, memory = ops.topk_retrieve(
+            queries, keys, table, self.top_k, key_ids=key_ids, value_ids=value_ids, memory=memory, mask=mask
+        )
+        if memory is not None:
+            cache[1], cache[2] = memory
+        return self.value(found)
+
+    def _look_up_routed(
+        self,
+        queries: mx.array,
+        table: mx.array,
+        keys: mx.array,
+        key_ids: mx.array,
+        value_ids: mx.array,
+        key_share: mx.array,
+    ) -> mx.array:
+        """The same result from a key and a value for each entry, so that each has its own gradient."""
+        entries = mx.arange(key_ids.size).reshape(key_ids.shape)
+        chosen, _ = retrieve_plain.select(queries, keys, self.top_k, key_ids, entries, None)
+        keys = self.scaled(routed(self.key, table[mx.maximum(key_ids, 0)], key_share))
+        values = routed(self.value, table[mx.maximum(value_ids, 0)], 1 - key_share)
+        keys, values = (x.flatten(0, 1)[chosen.value_ids] for x in (keys, values))
+        return retrieve_plain.attend(queries, keys, values, chosen.found)
+
+
+class TokenRetrieval(Retrieval):
+    """The lookup of `triple`: the current token asks, and reads entries 1..t.
+
+    The paper's previous-token lookup is this one a step earlier, so one search serves both. Each has a
+    gate, read from the final hidden state.
+    """
+
+    CACHE_SLOTS = 4
+
+    def __call__(
+        self, z: mx.array | None, tokens: mx.array, table: mx.array, cache: Any, key_share: mx.array | None
+    ) -> mx.array:
+        mask = None if cache is None else cache.make_mask(tokens.shape[1])
+        ids = self.recent_ids(tokens, cache, mask)
+        table, keys = self.tables(table, cache)
+        found = self.look_up(table[tokens], table, keys, ids[:, 1:-1], tokens, cache, mask, key_share)
+        if "N" not in self.x:
+            found = mx.fast.rms_norm(found, None, 1e-5)
+        both = with_history(found, 1, cache, 3, mask)
+        if cache is not None:
+            cache.advance(tokens.shape[1])
+        now, before = mx.split(mx.sigmoid(self.gate(z)), 2, axis=-1)
+        return now * found + before * both[:, :-1]

@@ -1,0 +1,65 @@
+"""How a model is trained: the budget, the optimizer and the schedule, with a default for each size."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+from ..errors import UserError
+from ..fields import check_fields
+from ..models.config import PAPER_VARIANTS, check_names
+
+DEFAULT_WARMUP_SHARE = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Defaults are the paper's byte protocol, apart from its 80 steps."""
+
+    iters: int = 500
+    batch_size: int = 16
+    seq_len: int = 128
+    optimizer: Literal["adamw", "muon", "rmsprop"] = "adamw"
+    learning_rate: float = 3e-4
+    weight_decay: float = 0.05
+    beta1: float = 0.9
+    beta2: float = 0.999
+    warmup: int | None = 0  # steps; None is 2% of `iters`
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    grad_clip: float = 1.0  # largest gradient norm; 0 is no clipping
+    x: str = ""
+
+    def __post_init__(self) -> None:
+        check_fields(self, may_be_zero=("weight_decay", "beta1", "warmup", "grad_clip"))
+        if max(self.beta1, self.beta2) >= 1:
+            raise UserError(f"beta1 and beta2 must be below 1, not {self.beta1} and {self.beta2}")
+
+    def rate_factor(self, step: int) -> float:
+        """The share of `learning_rate` in update `step`, counted from 0. Decay ends just above zero."""
+        warmup = round(DEFAULT_WARMUP_SHARE * self.iters) if self.warmup is None else self.warmup
+        if step < warmup:
+            return (step + 1) / warmup
+        left = max(0.0, (self.iters - step) / max(1, self.iters - warmup))
+        return {"constant": 1.0, "linear": left, "cosine": math.sin(left * math.pi / 2) ** 2}[self.schedule]
+
+
+_FIELDS = {field.name for field in dataclasses.fields(Recipe)}
+
+_MUON: dict[str, Any] = {"optimizer": "muon", "schedule": "linear", "warmup": None, "beta2": 0.99}
+_RECIPES: dict[str, dict[str, Any]] = {
+    "tiny": {**_MUON, "iters": 1000, "batch_size": 12, "seq_len": 64, "learning_rate": 6e-3},
+    "small": {**_MUON, "iters": 2000, "batch_size": 12, "seq_len": 64, "learning_rate": 4e-3},
+    "base": {**_MUON, "iters": 5000, "batch_size": 32, "seq_len": 256, "learning_rate": 2e-3},
+    "large": {**_MUON, "iters": 20000, "batch_size": 32, "seq_len": 512, "learning_rate": 1e-3},
+}
+
+
+def make_recipe(arch: str, size: str | None = None, **overrides: Any) -> Recipe:
+    """The size's recipe. Without a size, the paper's models get the paper's and the others `tiny`'s.
+
+    An override of None is ignored.
+    """
+    check_names(arch, size)
+    if unknown := sorted(overrides.keys() - _FIELDS):
+        raise UserError(f"unknown training setting {unknown[0]!r}; choose from {', '.join(sorted(_FIELDS))}")
+    defaults = {} if size is None and arch in PAPER_VARIANTS else _RECIPES[size or "tiny"]
+    return Recipe(**{**defaults, **{name: value for name, value in overrides.items() if value is not None}})
