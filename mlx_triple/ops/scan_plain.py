@@ -55,7 +55,18 @@ def _activate(x: mx.array, bias: mx.array | None, mask: mx.array | None, gates: 
     *vectors, logits = mx.split(x.swapaxes(1, 2), [size, 2 * size, 3 * size, 4 * size], axis=-1)
     if bias is not None:
         logits = logits + bias[:, None]
-    return [*map(mx.tanh, vectors), logits]
+    return [*(cast(mx.array, _tanh(vector)) for vector in vectors), logits]
+
+
+@mx.custom_function
+def _tanh(x: mx.array) -> mx.array:
+    return mx.tanh(x)
+
+
+@_tanh.vjp
+def _tanh_vjp(_: mx.array, cotangent: mx.array, y: mx.array) -> mx.array:
+    # MLX's own gradient computes a cosh, which costs as much on a CPU as the tanh did.
+    return cotangent * (1 - y * y)
 
 
 def _recur(gates: mx.array, inputs: mx.array, first: mx.array | None) -> tuple[mx.array, mx.array]:
