@@ -76,7 +76,7 @@ def set_weights(
     folder: Path,
     quantization: dict[str, Any] | None = None,
 ) -> None:
-    """Put the weights read from `folder` into `model`, which must have a place of the right shape for each."""
+    """Put the weights read from `folder` into `model`, which must match them in names and shapes."""
     try:
         if quantization:
             nn.quantize(

@@ -1,0 +1,64 @@
+"""One tiny model and one batch shape for all these tests, because each new graph costs compiler calls."""
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+
+import mlx_triple
+from mlx_triple.training.batch import Batch, Step
+from mlx_triple.training.loop import Trainer
+from mlx_triple.training.recipe import Recipe
+
+SHAPE = {"d_model": 16, "layers": 1, "heads": 2, "state_dim": 4}
+TIME, VOCABULARY = 8, 259
+ON_CPU = mx.default_device() == mx.cpu
+
+
+class Rows:
+    """Four random rows a step, each padded to another length, cut into `parts` micro-batches."""
+
+    def __init__(self, parts=1):
+        self.parts = parts
+
+    def step(self, index):
+        random = np.random.default_rng(index)
+        tokens = random.integers(0, 20, (4, TIME + 1), dtype=np.int32)
+        weights = (np.arange(TIME) < random.permutation([TIME, 5, 2, 1])[:, None]).astype(np.float32)
+        pieces = (np.array_split(array, self.parts) for array in (tokens[:, :-1], tokens[:, 1:], weights))
+        return Step((Batch(*piece) for piece in zip(*pieces, strict=True)), float(weights.sum()))
+
+
+class Changed:
+    """`Rows`, with `change(index, batch) -> Step` applied to each step."""
+
+    def __init__(self, change):
+        self.change = change
+
+    def step(self, index):
+        return self.change(index, next(Rows().step(index).batches))
+
+
+def make_trainer(source=None, *, arch="transformer", dropout=0.0, recipe=None, **options):
+    mx.random.seed(0)
+    model = mlx_triple.build_model(arch, dropout=dropout, **SHAPE)
+    return Trainer(
+        model, Recipe(**{"iters": 3, "learning_rate": 1e-2, **(recipe or {})}), source or Rows(), **options
+    )
+
+
+def flat(tree):
+    return np.concatenate(
+        [np.array(value.astype(mx.float32)).ravel() for _, value in sorted(tree_flatten(tree))]
+    )
+
+
+def first_gradient(trainer):
+    """The clipped gradient of the first step, read from Adam's first moment."""
+    next(trainer.run())
+    moments = tree_flatten(trainer.optimizer.state["moments"])
+    return flat({name: value for name, value in moments if name.endswith(".m")}) / (1 - trainer.recipe.beta1)
+
+
+def assert_close(got, expected, tolerance=1e-5):
+    assert np.abs(expected).max() > 0
+    assert np.abs(got - expected).max() <= tolerance * np.abs(expected).max()
