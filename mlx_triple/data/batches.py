@@ -1,0 +1,114 @@
+"""Windows of a token stream as batches, which always have the shape (batch_size, seq_len)."""
+
+import random
+from collections.abc import Iterator
+
+import numpy as np
+
+from mlx_triple.errors import UserError
+from mlx_triple.training.batch import Batch, Step
+
+from .stream import TokenStream, unpack
+
+
+class WindowSource:
+    """Training windows in shuffled epochs, each of which scores every target once.
+
+    A packed stream is padded to a whole number of windows and closed into a ring, and each epoch cuts the
+    ring at other places. A step holds `accumulation` batches; its rows depend only on their total number.
+    """
+
+    def __init__(
+        self, stream: TokenStream, batch_size: int, seq_len: int, seed: int = 0, accumulation: int = 1
+    ) -> None:
+        _check(stream, batch_size, seq_len)
+        self.stream, self.batch_size, self.seq_len = stream, batch_size, seq_len
+        self.seed, self.accumulation = seed, accumulation
+        self.windows = -(-len(stream) // seq_len) if stream.pack else len(stream.spans)
+        self.steps_per_epoch = self.windows / (batch_size * accumulation)
+        self._epoch = _Epoch(seed, 0, self.windows)
+
+    def step(self, index: int) -> Step:
+        count = self.batch_size * self.accumulation
+        codes = _blank(self.stream, count, self.seq_len)
+        for number, row in enumerate(codes, index * count):
+            epoch, place = divmod(number, self.windows)
+            if epoch != self._epoch.number:
+                self._epoch = _Epoch(self.seed, epoch, self.windows)
+            self._fill(row, self._epoch.window(place), int(self._epoch.phase * self.seq_len))
+        batches = [_batch(part) for part in codes.reshape(self.accumulation, self.batch_size, -1)]
+        # A step may hold nothing but masked prompts; its loss is then 0 / 1.
+        return Step(batches, float(max(np.count_nonzero(codes[:, 1:] >= 0), 1)))
+
+    def _fill(self, row: np.ndarray, window: int, phase: int) -> None:
+        if not self.stream.pack or self.windows == 1:
+            _copy_window(self.stream, window, row)
+            return
+        start = window * self.seq_len + phase
+        self.stream.copy(start, row)
+        self.stream.copy(0, row[self.windows * self.seq_len - start :])
+
+
+class _Epoch:
+    """A random order of `size` windows that needs no table: a Feistel network, walked until in range."""
+
+    def __init__(self, seed: int, number: int, size: int) -> None:
+        # Unlike NumPy's generators, `random()` promises the same numbers in every version.
+        draw = random.Random(f"{seed}/{number}").random
+        self.number, self.size, self.phase = number, size, draw()
+        self._keys = [int(draw() * 2**53) for _ in range(4)]
+        self._half = (size.bit_length() + 1) // 2
+
+    def window(self, place: int) -> int:
+        mask = (1 << self._half) - 1
+        while True:
+            left, right = place >> self._half, place & mask
+            for key in self._keys:
+                mixed = (right + key) * 0x9E3779B97F4A7C15
+                left, right = right, left ^ (mixed * mixed >> 64 & mask)
+            place = left << self._half | right
+            if place < self.size:
+                return place
+
+
+def eval_batches(
+    stream: TokenStream, batch_size: int, seq_len: int, limit: int | None = None
+) -> Iterator[Batch]:
+    """Non-overlapping windows in order, which score every target once.
+
+    With `limit`, at most that many batches, their windows spread evenly over the stream.
+    """
+    _check(stream, batch_size, seq_len)
+    windows = -(-(len(stream) - 1) // seq_len) if stream.pack else len(stream.spans)
+    count = windows if limit is None else min(windows, limit * batch_size)
+    for first in range(0, count, batch_size):
+        codes = _blank(stream, batch_size, seq_len)
+        for number, row in zip(range(first, count), codes, strict=False):
+            _copy_window(stream, number * windows // count, row)
+        yield _batch(codes)
+
+
+def _check(stream: TokenStream, batch_size: int, seq_len: int) -> None:
+    if batch_size < 1 or seq_len < 1:
+        raise UserError(
+            f"the batch size and sequence length must be positive, not {batch_size} and {seq_len}"
+        )
+    if len(stream) < 2:
+        raise UserError("the data has fewer than two tokens, so there is nothing to predict")
+
+
+def _blank(stream: TokenStream, rows: int, seq_len: int) -> np.ndarray:
+    return np.full((rows, seq_len + 1), ~stream.pad_id, np.int32)
+
+
+def _copy_window(stream: TokenStream, window: int, row: np.ndarray) -> None:
+    if stream.pack:
+        stream.copy(window * (len(row) - 1), row)
+    else:
+        start, stop = stream.offsets[window : window + 2].tolist()
+        stream.copy(start, row[: stop - start])
+
+
+def _batch(codes: np.ndarray) -> Batch:
+    ids, scored = unpack(codes)
+    return Batch(ids[:, :-1].copy(), ids[:, 1:].copy(), scored[:, 1:].astype(np.float32))

@@ -1,0 +1,113 @@
+"""From the data settings to training and validation streams."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mlx_triple.errors import UserError
+
+from .batches import eval_batches
+from .config import DataConfig
+from .readers import Progress
+from .sources import Source, find_sources
+from .store import Store, open_store
+from .stream import TokenStream, hold_out
+from .tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class Corpus(NamedTuple):
+    train: TokenStream
+    val: TokenStream
+    fingerprints: dict[str, str]  # a digest of each file's content, by name
+    tokenizer: Tokenizer  # the one to save: it has a chat template only if the data has chats
+
+    def check_unchanged(self, saved: Mapping[str, str]) -> None:
+        """Refuse data that differs from the `fingerprints` of an earlier start, naming the files."""
+        now = self.fingerprints
+        if list(saved.values()) == list(now.values()):
+            return
+        changes = [f"{name} has changed" for name in saved if name in now and now[name] != saved[name]]
+        changes += [f"{name} is gone" for name in saved if name not in now]
+        changes += [f"{name} is new" for name in now if name not in saved]
+        detail = "; ".join(changes[:5]) or "the files come in another order"
+        raise UserError(f"the data is not what this run was trained on: {detail}")
+
+
+def prepare_corpus(
+    config: DataConfig, tokenizer: Tokenizer, seq_len: int, progress: Progress | None = None
+) -> Corpus:
+    """Tokenize the data, or find it in the cache, and set validation data apart."""
+    named_val = _split_of(find_sources(config.val_data, config.encoding), "valid") if config.val_data else []
+    found = find_sources(config.data, config.encoding)
+    val_sources = named_val or found["valid"]
+    store = open_store(_without(found["train"], val_sources), tokenizer, config.mask_prompt, progress)
+    if config.mask_prompt and not store.chats:
+        raise UserError(
+            "--mask-prompt needs 'messages' or 'prompt' and 'completion' rows, and the data has none"
+        )
+    tokenizer = tokenizer.with_chat(store.chats > 0)
+    train, fingerprints = _stream(store, tokenizer, config.pack), store.fingerprints
+    if val_sources:
+        store = open_store(val_sources, tokenizer, config.mask_prompt, progress)
+        val, fingerprints = _stream(store, tokenizer, config.pack), fingerprints | store.fingerprints
+    else:
+        train, val = hold_out(train, store.bounds, config.val_fraction, whole_documents=store.chats > 0)
+    _check_fit(train, val, seq_len)
+    return Corpus(train, val, fingerprints, tokenizer)
+
+
+def load_stream(
+    paths: Sequence[str | Path] | str | Path,
+    tokenizer: Tokenizer,
+    *,
+    split: str = "train",
+    encoding: str = "utf-8",
+    mask_prompt: bool = False,
+    pack: bool = True,
+    progress: Progress | None = None,
+) -> TokenStream:
+    """All the tokens of `paths`. Of a name or a folder with splits, those of `split`: train or valid."""
+    config = DataConfig(paths, encoding=encoding)  # type: ignore[arg-type]
+    sources = _split_of(find_sources(config.data, encoding), split)
+    return _stream(open_store(sources, tokenizer, mask_prompt, progress), tokenizer, pack)
+
+
+def _split_of(found: dict[str, list[Source]], split: str) -> list[Source]:
+    return found[split] or found["train"]
+
+
+def _without(train: list[Source], val: list[Source]) -> list[Source]:
+    """The training files less the validation files, as when one of those lies in the training folder."""
+    held = {source.path.resolve() for source in val}
+    kept = [source for source in train if source.path.resolve() not in held]
+    if not kept:
+        logger.warning("The validation data is the training data, so its loss measures memorising.")
+    return kept or train
+
+
+def _stream(store: Store, tokenizer: Tokenizer, pack: bool) -> TokenStream:
+    bounds = store.bounds[[0, -1]] if pack else store.bounds
+    spans = np.stack([bounds[:-1], bounds[1:]], axis=1)
+    return TokenStream(store.codes, spans, tokenizer.pad_id, pack, tokenizer.byte_lengths * store.byte_scale)
+
+
+def _check_fit(train: TokenStream, val: TokenStream, seq_len: int) -> None:
+    for name, stream in (("training", train), ("validation", val)):
+        if not any(batch.weights.any() for batch in eval_batches(stream, 16, seq_len)):
+            advice = "give more rows" if stream.pack else f"no reply begins within --seq-len {seq_len}"
+            raise UserError(f"--mask-prompt leaves nothing to score in the {name} data: {advice}")
+    if not train.pack:
+        lost = np.maximum(np.diff(train.offsets) - seq_len - 1, 0).sum() / len(train)
+        if lost:
+            logger.info(
+                "Rows are cut to --seq-len %d, which leaves out %.1f%% of the tokens.", seq_len, 100 * lost
+            )
+    elif len(train) <= seq_len:
+        logger.info(
+            "The training text (%d tokens) does not fill --seq-len %d and is padded.", len(train), seq_len
+        )

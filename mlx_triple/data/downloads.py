@@ -1,0 +1,99 @@
+"""The corpora and tokenizers that are fetched by name. A failed download is an error, never a substitute."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mlx_triple.errors import UserError
+from mlx_triple.paths import cache_dir
+
+from .atomic import write_atomically
+
+
+class Dataset(NamedTuple):
+    repository: str
+    revision: str | None
+    files: dict[str, str]  # by split
+    rows_are_lines: bool = False
+
+
+DATASETS = {
+    "wikitext-2": Dataset(
+        "Salesforce/wikitext",
+        "b08601e04326c79dfdd32d625aee71d232d685c3",
+        {
+            "train": "wikitext-2-raw-v1/train-00000-of-00001.parquet",
+            "valid": "wikitext-2-raw-v1/validation-00000-of-00001.parquet",
+        },
+        rows_are_lines=True,
+    ),
+    "minimind": Dataset("jingyaogong/minimind_dataset", None, {"train": "pretrain_t2t_mini.jsonl"}),
+}
+
+MINIMIND_URL = (
+    "https://raw.githubusercontent.com/jingyaogong/minimind/d65ef2c00ebc6082f9df11541e1b191655eddb00/model"
+)
+MINIMIND_SHA256 = "71f32c68cf63a15355a8fc171b7594b3d41870fe0ddb54fc6aefa55f73a4a668"
+
+
+@contextmanager
+def _downloading(what: str, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the Hub client and its HTTP library share no base class
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise UserError(f"could not download {what} ({reason}); {flag} also takes a local copy") from error
+
+
+def dataset_file(dataset: Dataset, split: str) -> Path:
+    """One file of a data set, in the Hub client's cache. The client shows the progress bar."""
+    from huggingface_hub import hf_hub_download
+
+    name = dataset.files[split]
+    with _downloading(f"{name} of {dataset.repository}", "--data"):
+        return Path(hf_hub_download(dataset.repository, name, repo_type="dataset", revision=dataset.revision))
+
+
+def hub_tokenizer(repository: str, choices: Sequence[str], extras: Sequence[str]) -> Path:
+    """The first of the files `choices` that a model has, with any of `extras` beside it."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    with _downloading(f"the tokenizer {repository}", "--tokenizer"):
+        for choice in choices:
+            try:
+                path = Path(hf_hub_download(repository, choice))
+            except LocalEntryNotFoundError:  # no connection, rather than no such file
+                raise
+            except EntryNotFoundError:
+                continue
+            for name in extras:
+                with suppress(EntryNotFoundError):
+                    hf_hub_download(repository, name)
+            return path
+        raise FileNotFoundError(f"it has no {' or '.join(choices)}")
+
+
+def minimind_tokenizer() -> Path:
+    """MiniMind's `tokenizer.json` at the pinned commit, checked and kept in our cache."""
+    path = cache_dir() / "tokenizers" / "minimind" / "tokenizer.json"
+    settings = path.with_name("tokenizer_config.json")
+    if settings.is_file() and path.is_file() and _is_minimind(path.read_bytes()):
+        return path
+
+    from huggingface_hub import get_session
+
+    with _downloading(f"the MiniMind tokenizer from {MINIMIND_URL}", "--tokenizer"):
+        for target in (path, settings):
+            response = get_session().get(f"{MINIMIND_URL}/{target.name}", timeout=30)
+            response.raise_for_status()
+            if target == path and not _is_minimind(response.content):
+                raise ValueError("its checksum is wrong")
+            write_atomically(target, response.content)
+    return path
+
+
+def _is_minimind(content: bytes) -> bool:
+    return hashlib.sha256(content).hexdigest() == MINIMIND_SHA256

@@ -1,0 +1,142 @@
+"""Documents as token codes, on all cores and in bounded memory."""
+
+import os
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from .chat import Chat
+from .readers import Document
+from .tokenizer import Tokenizer
+
+PIECE_CHARACTERS = 1 << 14  # a long text is tokenized in pieces of about this size
+CONTEXT_CHARACTERS = 64  # of text on either side of a cut, by which it is judged
+LONGEST_WORD = 1 << 20  # past this many characters with no clean cut, any place will do
+BATCH_CHARACTERS = min(os.cpu_count() or 1, 8) << 17
+_ROW_COST = 64  # a row takes about as much memory as this many characters do
+
+# Places to cut, best first: before the space that follows a word, then before punctuation.
+_CUTS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)[^\w\s]"))
+
+
+class Piece(NamedTuple):
+    """Part of a text. It is encoded after `lead`, the text before it, whose own tokens are then dropped."""
+
+    text: str
+    lead: str
+    lead_tokens: int
+    first: bool
+    last: bool
+
+
+class Encoded(NamedTuple):
+    codes: np.ndarray  # (N,) int32: see `stream.unpack`
+    starts: np.ndarray  # where documents begin in `codes`
+    chats: int
+    text_bytes: int  # the UTF-8 size of the texts
+    token_bytes: int  # what their tokens spell, which differs if the tokenizer alters text
+
+
+def encode_documents(
+    documents: Iterable[Document], tokenizer: Tokenizer, mask_prompt: bool
+) -> Iterator[Encoded]:
+    """Each text as BOS, its tokens and EOS, and each chat as its template writes it. Empty texts vanish."""
+    pending: deque[Future[Encoded]] = deque()
+    # The tokenizer spreads a batch over the cores. A second batch in flight keeps them busy while Python
+    # reads the next one and unpacks the last.
+    with ThreadPoolExecutor(2) as pool:
+        for batch in _batches(documents, tokenizer):
+            pending.append(pool.submit(_encode, batch, tokenizer, mask_prompt))
+            if len(pending) > 2:
+                yield pending.popleft().result()
+        for future in pending:
+            yield future.result()
+
+
+def _batches(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[list[Piece | Chat]]:
+    batch: list[Piece | Chat] = []
+    size = 0
+    for document in documents:
+        items: Iterable[Piece | Chat] = (
+            [document] if isinstance(document, Chat) else _pieces(document, tokenizer)
+        )
+        for item in items:
+            batch.append(item)
+            texts = [item.text] if isinstance(item, Piece) else [turn["content"] for turn in item.messages]
+            size += _ROW_COST + sum(map(len, texts))
+            if size >= BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _pieces(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Piece]:
+    """Cut a text where its tokens come out as they would for the whole."""
+    text, lead, lead_tokens, first = "", "", 0, True
+    searched = PIECE_CHARACTERS
+    for block in blocks:
+        text += block
+        start = 0
+        while len(text) >= searched + PIECE_CHARACTERS:
+            cut = _clean_cut(text, searched, tokenizer)
+            if cut is None and searched - start < LONGEST_WORD:
+                searched += PIECE_CHARACTERS - CONTEXT_CHARACTERS
+                continue
+            place, tokens = cut or (searched, 0)
+            yield Piece(text[start:place], lead, lead_tokens, first, last=False)
+            # After a forced cut, a lead could merge with the text and take some of it along.
+            lead, lead_tokens = text[place - CONTEXT_CHARACTERS : place] if cut else "", tokens
+            start, searched, first = place, place + PIECE_CHARACTERS, False
+        text, searched = text[start:], searched - start
+    if not first or (text and not text.isspace()):
+        yield Piece(text, lead, lead_tokens, first, last=True)
+
+
+def _clean_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, int] | None:
+    """A place after `start` where what follows changes no earlier token, and the size of its lead."""
+    for pattern in _CUTS:
+        for match in islice(pattern.finditer(text, start, start + PIECE_CHARACTERS - CONTEXT_CHARACTERS), 8):
+            place = match.start()
+            lead = tokenizer.encode(text[place - CONTEXT_CHARACTERS : place])
+            if (
+                tokenizer.encode(text[place - CONTEXT_CHARACTERS : place + CONTEXT_CHARACTERS])[: len(lead)]
+                == lead
+            ):
+                return place, len(lead)
+    return None
+
+
+def _encode(batch: list[Piece | Chat], tokenizer: Tokenizer, mask_prompt: bool) -> Encoded:
+    pieces = [item for item in batch if isinstance(item, Piece)]
+    chats = [item for item in batch if isinstance(item, Chat)]
+    encoded = tokenizer.encode_batch([piece.lead + piece.text for piece in pieces])
+    texts = [ids[piece.lead_tokens :] for piece, ids in zip(pieces, encoded, strict=True)]
+    next_text = iter(texts).__next__
+    next_chat = iter(tokenizer.encode_chats(chats, mask_prompt) if chats else []).__next__
+
+    bos, eos = np.array([~tokenizer.bos_id], np.int32), np.array([tokenizer.eos_id], np.int32)
+    parts, starts, length = [], [], 0
+    for item in batch:
+        if isinstance(item, Chat):
+            ids, scored = next_chat()
+            scored[0] = False
+            new = [np.where(scored, ids, ~ids)]
+        else:
+            new = [bos] * item.first + [next_text()] + [eos] * item.last
+        if isinstance(item, Chat) or item.first:
+            starts.append(length)
+        parts += new
+        length += sum(map(len, new))
+    return Encoded(
+        np.concatenate(parts, dtype=np.int32),
+        np.array(starts, np.int64),
+        len(chats),
+        sum(len(piece.text.encode()) for piece in pieces),
+        int(tokenizer.byte_lengths[np.concatenate(texts)].sum()) if texts else 0,
+    )

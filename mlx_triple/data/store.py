@@ -1,0 +1,160 @@
+"""The token store: a list of files, tokenized once into a memory-mapped cache entry.
+
+An entry is a folder of `codes`, `bounds` and `manifest.json`. The manifest is removed before the others
+change and written after they are on disk, so an entry that has one is whole.
+"""
+
+import errno
+import hashlib
+import json
+import logging
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from mlx_triple.errors import UserError
+from mlx_triple.paths import cache_dir
+
+from .atomic import write_atomically
+from .encoder import encode_documents
+from .readers import Progress, Reader
+from .sources import Source, empty_error
+from .tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1  # raise it whenever the same files would give other codes
+# A file's times prove nothing while it is younger than the coarsest file system clock.
+SETTLED_NANOSECONDS = 2_000_000_000
+
+
+class Store(NamedTuple):
+    codes: np.ndarray  # (N,): see `stream.unpack`
+    bounds: np.ndarray  # (documents + 1,): where each begins, then N
+    chats: int
+    byte_scale: float  # true bytes of text for each byte that its tokens spell
+    fingerprints: dict[str, str]  # the SHA-256 of each file, by name
+
+
+def open_store(
+    sources: Sequence[Source],
+    tokenizer: Tokenizer,
+    mask_prompt: bool = False,
+    progress: Progress | None = None,
+) -> Store:
+    """The tokens of `sources`, from the cache unless a file's content has changed."""
+    files = [[str(source.path.resolve()), source.format, source.encoding] for source in sources]
+    key = json.dumps([FORMAT, files, tokenizer.fingerprint, mask_prompt])
+    folder = cache_dir() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # tokens give away the text
+    dtype = np.dtype("<i2" if tokenizer.vocab_size <= 1 << 15 else "<i4")
+    lock = FileLock(folder / "lock")
+    try:
+        lock.acquire(timeout=2)
+    except Timeout:
+        logger.info("Waiting for another process that is tokenizing the same data.")
+        lock.acquire()
+    try:
+        saved = _read_manifest(folder, dtype)
+        settled_before = time.time_ns() - SETTLED_NANOSECONDS
+        stamps = [_stamp(source) for source in sources]
+        digests = [
+            saved["digests"][index] if saved and saved["stamps"][index] == stamp else _digest(source)
+            for index, (source, stamp) in enumerate(zip(sources, stamps, strict=True))
+        ]
+        template = tokenizer.template.source
+        if saved and saved["digests"] == digests and saved["template"] in (None, template):
+            manifest = dict(saved)
+        else:
+            saved = None
+            manifest = _build(folder, dtype, sources, tokenizer, mask_prompt, progress)
+            manifest |= {"digests": digests, "template": template if manifest["chats"] else None}
+            for source, stamp, digest in zip(sources, stamps, digests, strict=True):
+                if _stamp(source) != stamp and _digest(source) != digest:
+                    raise UserError(f"{source.name} changed while it was being read; try again")
+        manifest["stamps"] = [stamp if stamp[0] < settled_before else None for stamp in stamps]
+        if manifest != saved:
+            write_atomically(folder / "manifest.json", json.dumps(manifest).encode())
+        return Store(
+            # Plain arrays over the same mapping are much quicker to slice.
+            np.asarray(np.memmap(folder / "codes", dtype, "r")),
+            np.asarray(np.memmap(folder / "bounds", "<i8", "r")),
+            manifest["chats"],
+            manifest["text_bytes"] / manifest["token_bytes"] if manifest["token_bytes"] else 1.0,
+            {source.name: digest for source, digest in zip(sources, digests, strict=True)},
+        )
+    finally:
+        lock.release()
+
+
+def _stamp(source: Source) -> list[int]:
+    """Changes whenever the content does, even if the modification time is put back."""
+    status = source.path.stat()
+    return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]
+
+
+def _digest(source: Source) -> str:
+    with source.path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _read_manifest(folder: Path, dtype: np.dtype) -> dict[str, Any] | None:
+    """The manifest of a whole entry, or None."""
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+        sizes = [(folder / name).stat().st_size for name in ("codes", "bounds")]
+        return (
+            manifest
+            if sizes == [manifest["tokens"] * dtype.itemsize, (manifest["documents"] + 1) * 8]
+            else None
+        )
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _build(
+    folder: Path,
+    dtype: np.dtype,
+    sources: Sequence[Source],
+    tokenizer: Tokenizer,
+    mask_prompt: bool,
+    progress: Progress | None,
+) -> dict[str, Any]:
+    """Write `codes` and `bounds`, and return their counts."""
+    _clear(folder)
+    counts = dict.fromkeys(("tokens", "documents", "chats", "text_bytes", "token_bytes"), 0)
+    reader = Reader(sources)
+    try:
+        with (folder / "codes").open("wb") as codes, (folder / "bounds").open("wb") as bounds:
+            for part in encode_documents(reader, tokenizer, mask_prompt):
+                codes.write(part.codes.astype(dtype).data)
+                bounds.write((part.starts + counts["tokens"]).astype("<i8").data)
+                amounts = (len(part.codes), len(part.starts), part.chats, part.text_bytes, part.token_bytes)
+                counts = {name: counts[name] + amount for name, amount in zip(counts, amounts, strict=True)}
+                if progress:
+                    progress(reader.bytes_read, reader.total_bytes)
+            bounds.write(counts["tokens"].to_bytes(8, "little"))
+            for file in (codes, bounds):
+                file.flush()
+                os.fsync(file.fileno())
+        if not counts["tokens"]:
+            raise empty_error(sources)
+    except BaseException as error:
+        _clear(folder)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise UserError(
+                f"no room for tokens in {folder.parent}; set MLX_TRIPLE_CACHE to a larger disk"
+            ) from error
+        raise
+    return counts
+
+
+def _clear(folder: Path) -> None:
+    # Unlinking, unlike overwriting, leaves a running process with the tokens that it has mapped.
+    for name in ("manifest.json", "codes", "bounds"):
+        (folder / name).unlink(missing_ok=True)

@@ -1,0 +1,69 @@
+"""Finding, reading and writing a tokenizer's files."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from mlx_triple.errors import UserError
+
+from . import downloads
+from .atomic import write_atomically
+from .vocabulary import Definition
+
+DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+SENTENCEPIECE, SPECIAL_TOKENS = "tokenizer.model", "special_tokens_map.json"
+
+
+def locate(spec: str | Path) -> Path:
+    """The `tokenizer.json` or SentencePiece model that `spec` stands for, downloaded if need be."""
+    path = Path(spec).expanduser()
+    if path.is_file():
+        return path
+    for name in (DEFINITION, SENTENCEPIECE):
+        if (path / name).is_file():
+            return path / name
+    if spec == "minimind":
+        return downloads.minimind_tokenizer()
+    if path.is_dir():
+        raise UserError(f"{path} holds no {DEFINITION} or {SENTENCEPIECE}")
+    # A mistyped path must not be sent to the Hub, so the owner may not be a local folder.
+    if (
+        isinstance(spec, str)
+        and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", spec)
+        and path.suffix not in (".json", ".model")
+        and not path.parent.is_dir()
+    ):
+        return downloads.hub_tokenizer(
+            spec, (DEFINITION, SENTENCEPIECE), (SETTINGS, SPECIAL_TOKENS, TEMPLATE)
+        )
+    raise UserError(
+        f"no tokenizer at {spec}: give byte, minimind, a folder with a {DEFINITION}, "
+        "a SentencePiece .model file, or a Hub id such as openai-community/gpt2"
+    )
+
+
+def read(path: Path) -> tuple[Definition, dict[str, Any]]:
+    """A tokenizer's definition, and the settings that lie beside it."""
+    settings: dict[str, Any] = {}
+    if path.suffix == ".json":
+        definition = json.loads(path.read_bytes())
+    else:
+        from .sentencepiece_model import convert
+
+        definition, settings = convert(path.read_bytes())
+        if path.name != SENTENCEPIECE:
+            return definition, settings
+    for name in (SPECIAL_TOKENS, SETTINGS):
+        if path.with_name(name).is_file():
+            settings |= json.loads(path.with_name(name).read_bytes())
+    if path.with_name(TEMPLATE).is_file():
+        settings["chat_template"] = path.with_name(TEMPLATE).read_text(encoding="utf-8-sig")
+    elif isinstance(templates := settings.get("chat_template"), list):
+        settings["chat_template"] = {entry["name"]: entry["template"] for entry in templates}.get("default")
+    return definition, settings
+
+
+def write(folder: Path, definition: Definition, settings: dict[str, Any]) -> None:
+    for name, content in ((DEFINITION, definition), (SETTINGS, settings)):
+        write_atomically(folder / name, json.dumps(content, ensure_ascii=False).encode())
