@@ -1,0 +1,99 @@
+"""`mlx-triple eval`: score a run on a text."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mlx_triple.errors import UserError
+
+from ..common import JsonFlag, console, emit_json, print_table
+
+if TYPE_CHECKING:
+    from mlx_triple.evaluation_text import PositionLoss
+
+
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    data: Annotated[list[str], typer.Option(help="A file, a folder or a dataset name; repeatable.")],
+    seq_len: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Tokens in a window, which starts from empty state.", show_default="as trained"
+        ),
+    ] = None,
+    stream: Annotated[
+        bool, typer.Option("--stream", help="Score the text as one stream, with the state carried along.")
+    ] = False,
+    plot: Annotated[Path | None, typer.Option(help="Draw loss by position into this image.")] = None,
+    mask_prompt: Annotated[
+        bool, typer.Option("--mask-prompt", help="Score only the replies of chats.")
+    ] = False,
+    encoding: Annotated[str, typer.Option(help="Encoding of the data.")] = "utf-8",
+    json: JsonFlag = False,
+) -> None:
+    """Score a run on every token of a text."""
+    from rich.progress import Progress
+
+    from mlx_triple import load, plots
+    from mlx_triple.data.corpus import load_stream
+    from mlx_triple.evaluation_text import evaluate_text
+    from mlx_triple.info import trained_length
+
+    if stream and seq_len:
+        raise UserError("--stream has no windows; leave out --seq-len")
+    if plot:
+        plots.check_plot_path(plot)
+    model, tokenizer = load(run)
+    window = None if stream else seq_len or trained_length(run)
+    if window:
+        model.config.check_length(window)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Reading", total=None)
+
+        def advance(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+
+        text = load_stream(
+            data, tokenizer, split="valid", encoding=encoding, mask_prompt=mask_prompt, progress=advance
+        )
+        bar.reset(task, description="Scoring")
+        metrics, by_position, _ = evaluate_text(model, text, window, advance)
+        context = f"windows of {window:,}" if window else "one stream"
+        curves = {context: by_position}
+        if plot and stream:
+            # Parts of a text differ in difficulty, so only the gap to this curve shows what context buys.
+            bar.reset(task, description="Scoring windows to compare")
+            trained = trained_length(run)
+            curves[f"windows of {trained:,}"] = evaluate_text(model, text, trained, advance).by_offset
+    if json:
+        emit_json(
+            {**metrics._asdict(), "seq_len": window, "by_position": [row._asdict() for row in by_position]}
+        )
+    else:
+        rows = [
+            ("loss (nats a token)", f"{metrics.loss:.4f}"),
+            ("bits per byte", f"{metrics.bits_per_byte:.4f}"),
+            ("perplexity", f"{metrics.perplexity:,.2f}"),
+            ("accuracy", f"{metrics.accuracy:.2%}"),
+            ("tokens", f"{metrics.tokens:,}"),
+            ("context", context),
+        ]
+        print_table(["", ""], rows)
+    if plot:
+        lines = {label: _line(points) for label, points in curves.items()}
+        xlabel = "position in the text" if stream else "position in the window (tokens of context)"
+        plots.line_plot(
+            plot, lines, xlabel=xlabel, ylabel="loss (nats a token)", title=run.resolve().name, logx=True
+        )
+        console.print(f"Drew {plot}")
+
+
+def _line(points: list[PositionLoss]) -> tuple[list[float], list[float]]:
+    return [(point.first + point.last) / 2 for point in points], [point.loss for point in points]
+
+
+def register(app: typer.Typer) -> None:
+    app.command("eval")(evaluate)

@@ -1,0 +1,119 @@
+"""Score a whole text, in windows or as one stream, and keep its loss by position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from .data.batches import eval_batches
+from .errors import UserError
+from .evaluation import Metrics, Tally, evaluation_mode, score
+from .training.batch import Batch
+
+if TYPE_CHECKING:
+    from .data.stream import TokenStream
+    from .models.config import ModelConfig
+    from .models.model import LanguageModel
+
+# Tokens in one forward pass. A longer window goes through the cache in pieces, which bounds memory.
+PASS_TOKENS = 4096
+ATTENTION_PIECE = 512
+# Attention's time grows with the square of the context, so a megabyte as one stream would take days.
+MAX_ATTENTION_CONTEXT = 65_536
+
+# Positions are pooled into ranges, four to each doubling: a single one is too noisy to read.
+_EDGES = np.unique(np.round(2 ** np.arange(0, 48, 0.25)).astype(np.int64))
+
+
+class PositionLoss(NamedTuple):
+    """The mean loss of the targets at positions `first` to `last`, counted from 1."""
+
+    first: int
+    last: int
+    loss: float
+    tokens: int
+
+
+class TextScore(NamedTuple):
+    metrics: Metrics
+    by_position: list[PositionLoss]  # in the window, so a position is the length of a target's context
+    by_offset: list[PositionLoss]  # in the text; the same as `by_position` for one stream
+
+
+class _Curve:
+    """Pools losses by position."""
+
+    def __init__(self, length: int) -> None:
+        self.length, self.nats, self.counts = length, np.zeros(len(_EDGES)), np.zeros(len(_EDGES), np.int64)
+
+    def add(self, positions: np.ndarray, losses: np.ndarray) -> None:
+        ranges = _EDGES.searchsorted(positions, side="right") - 1
+        self.nats += np.bincount(ranges, losses, len(_EDGES))
+        self.counts += np.bincount(ranges, minlength=len(_EDGES))
+
+    def points(self) -> list[PositionLoss]:
+        edges, nats, counts = _EDGES.tolist(), self.nats.tolist(), self.counts.tolist()
+        return [
+            PositionLoss(edges[i], min(edges[i + 1] - 1, self.length), nats[i] / count, count)
+            for i, count in enumerate(counts)
+            if count
+        ]
+
+
+def evaluate_text(
+    model: LanguageModel,
+    text: TokenStream,
+    seq_len: int | None,
+    progress: Callable[[int, int], None] | None = None,
+) -> TextScore:
+    """Score every target of a packed `text` once.
+
+    With `seq_len`, in non-overlapping windows that each start from empty state. With None, as one stream
+    with the state carried along. `progress` gets the tokens done and their total.
+    """
+    targets = len(text) - 1
+    length = targets if seq_len is None else min(seq_len, targets)
+    _check_context(model.config, targets if seq_len is None else seq_len, length)
+    tally = Tally(text.byte_lengths)
+    by_position, by_offset = _Curve(length), _Curve(targets)
+    done = 0
+    with evaluation_mode(model):
+        for batch, cache in _passes(model, text, length):
+            losses, hits = score(model, batch, cache)
+            tally.add(batch, losses, hits)
+            scored = np.flatnonzero(batch.weights)
+            by_position.add((done + scored) % length + 1, losses.ravel()[scored])
+            by_offset.add(done + scored + 1, losses.ravel()[scored])
+            done += losses.size
+            if progress:
+                progress(min(done, targets), targets)
+    return TextScore(tally.metrics(), by_position.points(), by_offset.points())
+
+
+def _check_context(config: ModelConfig, asked: int, used: int) -> None:
+    """Refuse a context of `asked` tokens past a position table, or of `used` past what attention can do."""
+    config.check_length(asked)
+    if config.attends and used > MAX_ATTENTION_CONTEXT:
+        raise UserError(
+            f"a context of {used:,} tokens is past the limit of {MAX_ATTENTION_CONTEXT:,} for attention, "
+            "whose time grows with its square; score windows with a smaller --seq-len, or a shorter file"
+        )
+
+
+def _passes(model: LanguageModel, text: TokenStream, length: int) -> Iterator[tuple[Batch, list[Any] | None]]:
+    """Each forward pass in the text's order: its batch, and the cache that it continues."""
+    piece = ATTENTION_PIECE if model.config.attends else PASS_TOKENS
+    if length <= piece:
+        rows = min(PASS_TOKENS // max(length, 1), len(text) // max(length, 1) + 1)
+        yield from ((batch, None) for batch in eval_batches(text, rows, length))
+        return
+    for window in range(0, len(text) - 1, length):
+        cache = model.make_cache()
+        for start in range(0, min(length, len(text) - 1 - window), piece):
+            ids, scored = text.read(window + start, window + min(start + piece, length) + 1)
+            yield Batch(ids[None, :-1], ids[None, 1:], scored[None, 1:].astype(np.float32)), cache
+            # A piece with nothing to score is never evaluated, and neither is state that no logit reads.
+            mx.eval([part.state for part in cache])

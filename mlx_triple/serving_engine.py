@@ -1,0 +1,119 @@
+"""mlx-lm's generation thread, tied to one model that is already loaded and to this package's tokenizer."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from mlx_lm import server
+from mlx_lm.generate import TextStateMachine
+from mlx_lm.models.cache import LRUPromptCache
+from mlx_lm.tokenizer_utils import StreamingDetokenizer, TokenizerWrapper
+
+from .streaming import TextStream
+
+if TYPE_CHECKING:
+    from .data.tokenizer import Tokenizer
+    from .models.model import LanguageModel
+
+
+class _TokenizerView:
+    """The little of a transformers tokenizer that mlx-lm's server uses."""
+
+    chat_template = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.source = tokenizer
+        self.eos_token_id = tokenizer.eos_id
+
+    def get_vocab(self) -> dict[str, int]:
+        # mlx-lm looks here for reasoning markers, and would move the text between them out of the reply.
+        return {}
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return self.source.encode(text)
+
+    def convert_ids_to_tokens(self, ids: list[int]) -> list[str]:
+        return [self.source.token_bytes(token).decode(errors="backslashreplace") for token in ids]
+
+
+class _Detokenizer(StreamingDetokenizer):
+    """`TextStream` behind mlx-lm's interface. mlx-lm's own drop a leading space and garble byte 0."""
+
+    def __init__(self, view: _TokenizerView) -> None:
+        self._tokenizer = view.source
+
+    def reset(self) -> None:
+        self._stream = TextStream(self._tokenizer)
+        self._pending = ""
+
+    def add_token(self, token: int) -> None:
+        self._pending += self._stream.add(token)
+
+    def finalize(self) -> None:
+        self._pending += self._stream.finish()
+
+    @property
+    def last_segment(self) -> str:
+        segment, self._pending = self._pending, ""
+        return segment
+
+
+class _OneModel(server.ModelProvider):
+    """Never reads a folder or the Hub, whatever a request names."""
+
+    def __init__(self, settings: Namespace, model: LanguageModel, tokenizer: Tokenizer) -> None:
+        super().__init__(settings)
+        self.model_key = (settings.model, None, None)
+        self.model = model
+        self.tokenizer = TokenizerWrapper(_TokenizerView(tokenizer), _Detokenizer)
+        self.is_batchable = True
+
+    def load(self, *names: Any, **more: Any) -> tuple[LanguageModel, TokenizerWrapper]:
+        return self.model, self.tokenizer
+
+
+class _PromptCache(LRUPromptCache):
+    """Always leaves a token to read: given a prompt that is cached whole, mlx-lm's thread dies."""
+
+    def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
+        cache, rest = super().fetch_nearest_cache(model, tokens[:-1])
+        return cache, rest + tokens[-1:]
+
+
+class Engine(server.ResponseGenerator):
+    """Batches requests whose `prompt` is already ids. The thread starts at once."""
+
+    def __init__(self, settings: Namespace, model: LanguageModel, tokenizer: Tokenizer) -> None:
+        self.config = model.config
+        self.tokenizer = tokenizer
+        super().__init__(_OneModel(settings, model, tokenizer), _PromptCache(settings.prompt_cache_size))
+
+    def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> tuple[Any, ...]:
+        return request.prompt, [request.prompt[:]], ["assistant"], "normal", None
+
+    def generate(
+        self, request: Any, generation_args: Any, progress_callback: Callable[[int, int], None] | None = None
+    ) -> tuple[Any, Iterator[server.Response]]:
+        # mlx-lm matches a stop string by its ids, and so misses one that ends inside a longer token.
+        context, responses = super().generate(
+            request, replace(generation_args, stop_words=[]), progress_callback
+        )
+        return context, _until_stop(responses, generation_args.stop_words)
+
+
+def _until_stop(responses: Iterator[server.Response], stop_words: list[str]) -> Iterator[server.Response]:
+    """End the responses before the first stop string, holding back text that may begin one."""
+    state = TextStateMachine({"normal": [(word, None) for word in stop_words]}).make_state()
+    for response in responses:
+        state, text, name = TextStateMachine.step(state, response.text)
+        stopped = name is None
+        if response.finish_reason and not stopped:
+            text += TextStateMachine.flush(state)[1]
+        # The handler discards the text of a response marked "stop", and reports "stop" for an unmarked end.
+        reason = "length" if response.finish_reason == "length" and not stopped else None
+        yield replace(response, text=text, finish_reason=reason)
+        if stopped:
+            return

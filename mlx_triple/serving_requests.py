@@ -1,0 +1,163 @@
+"""mlx-lm's request handler, made to refuse a bad request before it reaches the shared generation thread."""
+
+from __future__ import annotations
+
+import ipaddress
+import json
+import logging
+import math
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from mlx_lm import server
+
+from .errors import UserError
+from .generation import fit_max_tokens, prompt_ids
+from .sampling import Sampling
+from .streaming import printable
+
+if TYPE_CHECKING:
+    from .serving_engine import Engine
+
+logger = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 16 << 20
+
+# The first two name other folders, the next two can replace the template, and the rest would be ignored.
+_UNSUPPORTED = ("adapters", "draft_model", "chat_template_kwargs", "role_mapping", "tools", "echo", "suffix")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Handler(server.APIHandler):
+    response_generator: Engine
+
+    def parse_request(self) -> bool:
+        """Let no web page in unless its origin is allowed. CORS alone would only hide the reply."""
+        if not super().parse_request():
+            return False
+        settings = self.response_generator.cli_args
+        origin = self.headers.get("Origin")
+        if origin is not None and not {origin, "*"} & set(settings.allowed_origins):
+            self._reply(403, {"error": f"pages from {origin} are not allowed; see --allowed-origins"})
+            return False
+        # A page can point its own name at 127.0.0.1, and then sends no Origin with a GET.
+        host = self.headers.get("Host", "localhost")
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        if is_loopback(settings.host) and not is_loopback(name):
+            self._reply(403, {"error": f"this server answers only to localhost, not to {name}; see --host"})
+            return False
+        return True
+
+    def do_POST(self) -> None:
+        length = self.headers.get("Content-Length")
+        if length is not None and not (length.isdecimal() and int(length) <= MAX_BODY_BYTES):
+            self._reply(413, {"error": f"Content-Length must be from 0 to {MAX_BODY_BYTES}"})
+            return
+        try:
+            super().do_POST()
+        except UnicodeDecodeError:
+            self._reply(400, {"error": "the request body is not valid UTF-8"})
+
+    @property
+    def body(self) -> Any:
+        return self._body
+
+    @body.setter
+    def body(self, value: Any) -> None:
+        """In OpenAI's API a null field means the default."""
+        is_object = isinstance(value, dict)
+        self._body = {name: item for name, item in value.items() if item is not None} if is_object else value
+
+    def validate_model_parameters(self) -> None:
+        """mlx-lm answers a ValueError from here with status 400."""
+        super().validate_model_parameters()
+        vocab_size = self.response_generator.config.vocab_size
+        for name in _UNSUPPORTED:
+            if self.body.get(name):
+                raise UserError(f"{name} is not supported by this server")
+        if self.body.get("n", 1) != 1:
+            raise UserError("n must be 1; concurrent requests are batched")
+        stop = self.body.get("stop", [])
+        if not isinstance(stop, str | list) or not all(isinstance(word, str) for word in stop):
+            raise UserError("stop must be a string or a list of strings")
+        for name in ("repetition", "presence", "frequency"):
+            self._validate(f"{name}_penalty", (float, int), min_val=-1e6, max_val=1e6)
+            self._validate(f"{name}_context_size", int, max_val=2**31 - 1)
+        for token, bias in (self.logit_bias or {}).items():
+            if not (0 <= token < vocab_size and math.isfinite(bias)):
+                raise UserError(f"logit_bias takes ids from 0 to {vocab_size - 1} and finite numbers")
+        sampling = Sampling(
+            temp=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            min_p=self.min_p,
+            xtc_probability=self.xtc_probability,
+            xtc_threshold=self.xtc_threshold,
+            seed=self.seed,
+        )
+        self.temperature: float = sampling.temperature
+        self.top_k: int = sampling.top_k_within(vocab_size)
+        options = self.body.get("stream_options")
+        self.stream_options = options if isinstance(options, dict) and options.get("include_usage") else None
+        # One model answers to every name. The reply says which, and all requests can share a batch.
+        self.requested_model = self.response_generator.cli_args.model
+
+    def handle_text_completions(self) -> server.CompletionRequest:
+        prompt = self.body.get("prompt")
+        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+            prompt = prompt[0]
+        if not (
+            isinstance(prompt, str) or (isinstance(prompt, list) and all(type(t) is int for t in prompt))
+        ):
+            raise UserError("prompt must be one string or one list of token ids")
+        self.request_id = f"cmpl-{uuid.uuid4()}"
+        self.object_type = "text_completion"
+        return self._request(prompt_ids(self.response_generator.tokenizer, prompt, chat=False))
+
+    def handle_chat_completions(self) -> server.CompletionRequest:
+        """Unlike mlx-lm's, this never fetches an image that a message links to."""
+        messages = self.body.get("messages")
+        if not (messages and isinstance(messages, list) and all(_is_message(item) for item in messages)):
+            raise UserError("messages must be a list of objects with a role and a content")
+        server.process_message_content(messages)
+        tokenizer = self.response_generator.tokenizer
+        self.request_id = f"chatcmpl-{uuid.uuid4()}"
+        self.object_type = "chat.completion.chunk" if self.stream else "chat.completion"
+        if tokenizer.chat:
+            return self._request(tokenizer.encode_chat(messages))
+        # A model that was trained without a template has never seen roles, so it continues the text.
+        text = "\n".join(message["content"] for message in messages)
+        return self._request(prompt_ids(tokenizer, text, chat=False))
+
+    def _request(self, ids: list[int]) -> server.CompletionRequest:
+        asked = self.body.get("max_completion_tokens", self.body.get("max_tokens"))
+        self.max_tokens = fit_max_tokens(self.response_generator.config, len(ids), asked)
+        return server.CompletionRequest("text", ids, [], None, None)
+
+    def handle_models_request(self) -> None:
+        """List the run alone, where mlx-lm lists the user's downloads and the run's full path."""
+        entry = {"id": self.response_generator.cli_args.model, "object": "model", "created": self.created}
+        listing = self.path.rstrip("/") == "/v1/models"
+        self._reply(200, {"object": "list", "data": [entry]} if listing else entry)
+
+    def _reply(self, status: int, value: dict[str, Any]) -> None:
+        self._set_completion_headers(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(value).encode())
+
+    def log_message(self, format: str, *args: Any) -> None:
+        logger.info("%s", printable(format % args))
+
+
+def _is_message(item: Any) -> bool:
+    return (
+        isinstance(item, dict)
+        and isinstance(item.get("role"), str)
+        and isinstance(item.get("content"), str | list)
+    )
