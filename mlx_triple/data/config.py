@@ -4,26 +4,37 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mlx_triple.errors import UserError
+from mlx_triple.fields import check_fields
 
 DATASETS = ("wikitext-2", "minimind")
 
 
 @dataclass(frozen=True)
 class DataConfig:
-    data: list[str] = field(default_factory=list)  # files, folders or names; none means the built-in text
-    val_data: list[str] = field(default_factory=list)
-    encoding: str = "utf-8"
-    mask_prompt: bool = False  # score only the replies of chats
-    pack: bool = True  # False: one row a sample, cut or padded to the context
-    val_fraction: float = 0.05  # held out when nothing else gives validation data
+    data: list[str] = field(
+        default_factory=list,
+        metadata={"help": "A file, a folder, wikitext-2 or minimind; repeatable. Default: built-in text."},
+    )
+    val_data: list[str] = field(
+        default_factory=list, metadata={"help": "Validation data; repeatable. Default: a share of --data."}
+    )
+    val_fraction: float = field(default=0.05, metadata={"help": "Share held out without --val-data."})
+    encoding: str = field(default="utf-8", metadata={"help": "Encoding of the text files."})
+    mask_prompt: bool = field(default=False, metadata={"help": "Score only the replies of chats."})
+    pack: bool = field(
+        default=True, metadata={"help": "Fill windows with documents, instead of one padded row a sample."}
+    )
 
     def __post_init__(self) -> None:
         for name in ("data", "val_data"):
             given = getattr(self, name) or []
             entries = [given] if isinstance(given, str | Path) else given
+            if not isinstance(entries, list | tuple) or not all(isinstance(e, str | Path) for e in entries):
+                raise UserError(f"{name} must be a path or a list of paths, not {given!r}")
             object.__setattr__(self, name, [str(entry) for entry in entries])
-        if not 0 < self.val_fraction <= 0.5:
-            raise UserError(f"--val-fraction must be above 0 and at most 0.5, not {self.val_fraction}")
+        check_fields(self)
+        if self.val_fraction > 0.5:
+            raise UserError(f"val_fraction must be at most 0.5, not {self.val_fraction}")
         try:
             "".encode(self.encoding)
         except LookupError:

@@ -6,10 +6,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from filelock import FileLock
+
 from mlx_triple.errors import UserError
 from mlx_triple.paths import cache_dir
-
-from .atomic import write_atomically
+from mlx_triple.storage import replacing
 
 
 class Dataset(NamedTuple):
@@ -85,13 +86,18 @@ def minimind_tokenizer() -> Path:
 
     from huggingface_hub import get_session
 
-    with _downloading(f"the MiniMind tokenizer from {MINIMIND_URL}", "--tokenizer"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        FileLock(path.with_name("lock")),
+        _downloading(f"MiniMind's tokenizer from {MINIMIND_URL}", "--tokenizer"),
+    ):
         for target in (path, settings):
             response = get_session().get(f"{MINIMIND_URL}/{target.name}", timeout=30)
             response.raise_for_status()
             if target == path and not _is_minimind(response.content):
                 raise ValueError("its checksum is wrong")
-            write_atomically(target, response.content)
+            with replacing(target) as file:
+                file.write(response.content)
     return path
 
 

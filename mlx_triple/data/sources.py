@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from filelock import FileLock
+
 from mlx_triple.errors import UserError
 from mlx_triple.paths import cache_dir
 
 from . import downloads
-from .atomic import write_atomically
 from .config import DATASETS, is_dataset_name
 
 logger = logging.getLogger(__name__)
@@ -60,8 +61,10 @@ def _built_in() -> Source:
     paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].strip().split("\n\n"))
     content = "\n\n".join(paragraphs).encode() + b"\n"
     path = cache_dir() / f"python-reference-{len(content)}.txt"
-    if not path.is_file() or path.read_bytes() != content:
-        write_atomically(path, content)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.is_file() or path.read_bytes() != content:
+            path.write_bytes(content)
     return Source(BUILT_IN, path, "text")
 
 
@@ -116,7 +119,9 @@ def _visible_files(folder: Path) -> list[Path]:
 
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:  # a link back to a folder already read
+        # A link may lead back to a folder already read, and `--data .` has the runs' own logs below it.
+        is_run = "model.safetensors" in names or {"settings.json", "metrics.jsonl"} <= set(names)
+        if (real := Path(parent).resolve()) in seen or (is_run and Path(parent) != folder):
             folders.clear()
             continue
         seen.add(real)

@@ -8,7 +8,6 @@ import errno
 import hashlib
 import json
 import logging
-import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,8 +18,8 @@ from filelock import FileLock, Timeout
 
 from mlx_triple.errors import UserError
 from mlx_triple.paths import cache_dir
+from mlx_triple.storage import sync, write_json
 
-from .atomic import write_atomically
 from .encoder import encode_documents
 from .readers import Progress, Reader
 from .sources import Source, empty_error
@@ -79,7 +78,7 @@ def open_store(
                     raise UserError(f"{source.name} changed while it was being read; try again")
         manifest["stamps"] = [stamp if stamp[0] < settled_before else None for stamp in stamps]
         if manifest != saved:
-            write_atomically(folder / "manifest.json", json.dumps(manifest).encode())
+            write_json(folder / "manifest.json", manifest)
         return Store(
             # Plain arrays over the same mapping are much quicker to slice.
             np.asarray(np.memmap(folder / "codes", dtype, "r")),
@@ -139,9 +138,8 @@ def _build(
                 if progress:
                     progress(reader.bytes_read, reader.total_bytes)
             bounds.write(counts["tokens"].to_bytes(8, "little"))
-            for file in (codes, bounds):
-                file.flush()
-                os.fsync(file.fileno())
+        sync(folder / "codes")
+        sync(folder / "bounds")
         if not counts["tokens"]:
             raise empty_error(sources)
     except BaseException as error:

@@ -47,7 +47,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with no special token added or recognised."""
-        return self.encode_batch([text])[0].tolist()
+        return self.encode_batch([text if self._is_bytes else _valid(text)])[0].tolist()
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         """`encode` for many texts, on all cores."""
@@ -58,15 +58,14 @@ class Tokenizer:
 
     def encode_prompt(self, text: str, chat: bool | None = None) -> list[int]:
         """`text` as training data began: after BOS, or as a user's turn in a run trained on chats."""
-        if not self._is_bytes:
-            # Python hands over a command line's invalid bytes as surrogates, which only bytes can encode.
-            text = text.encode(errors="surrogateescape").decode(errors="replace")
-        if not (self.chat if chat is None else chat):
-            return [self.bos_id, *self.encode(text)]
-        text = text.encode(errors="surrogateescape").decode(errors="replace")
-        turn = self._hide_specials(Chat([{"role": "user", "content": text}]))
-        rendered = self.template.render(turn, add_generation_prompt=True)
-        return self._chat_engine.encode(rendered, add_special_tokens=False).ids
+        if self.chat if chat is None else chat:
+            return self.encode_chat([{"role": "user", "content": text}])
+        return [self.bos_id, *self.encode(text)]
+
+    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+        """A conversation, up to where the next reply begins."""
+        text = self.template.render(self._hide_specials(Chat(messages)), add_generation_prompt=True)
+        return self._chat_engine.encode(_valid(text), add_special_tokens=False).ids
 
     def encode_chats(self, chats: Sequence[Chat], mask_prompt: bool) -> list[tuple[np.ndarray, np.ndarray]]:
         """The ids of each chat, and which of them to score. Only the template can write a special token."""
@@ -147,6 +146,11 @@ class Tokenizer:
             return self._spellings.sub(rf"\g<0>{_HIDE}", value) if isinstance(value, str) else value
 
         return chat._replace(messages=hide(chat.messages), tools=hide(chat.tools))
+
+
+def _valid(text: str) -> str:
+    """Python hands over a command line's invalid bytes as surrogates, which only `byte` can encode."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def load_tokenizer(spec: str | Path = "byte") -> Tokenizer:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mlx_triple.errors import UserError
+from mlx_triple.storage import replacing
 
 from . import downloads
-from .atomic import write_atomically
 from .vocabulary import Definition
 
 DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
@@ -65,5 +65,7 @@ def read(path: Path) -> tuple[Definition, dict[str, Any]]:
 
 
 def write(folder: Path, definition: Definition, settings: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     for name, content in ((DEFINITION, definition), (SETTINGS, settings)):
-        write_atomically(folder / name, json.dumps(content, ensure_ascii=False).encode())
+        with replacing(folder / name) as file:
+            file.write(json.dumps(content, ensure_ascii=False).encode())

@@ -72,6 +72,9 @@ def standardise(definition: Definition, settings: dict[str, Any]) -> tuple[Defin
     definition = json.loads(engine.to_str())
     for token in definition["added_tokens"]:
         token["normalized"] &= not token["special"]
+    if (definition["decoder"] or {}).get("type") == "ByteLevel":
+        # For a bare ByteLevel, mlx-lm picks a detokenizer that drops a leading space and garbles byte 0.
+        definition["decoder"] = {"type": "Sequence", "decoders": [definition["decoder"]]}
     model = definition["model"]
     if model["type"] == "BPE":
         model["dropout"] = None
