@@ -14,7 +14,10 @@ import numpy as np
 
 from .errors import UserError
 
-PARTIAL_SUFFIX = ".partial"
+
+def partial_path(path: Path) -> Path:
+    """Where `path` is built. The leading dot hides it from mlx-lm's search for model*.safetensors."""
+    return path.with_name(f".{path.name}.partial")
 
 
 def sync(path: Path) -> None:
@@ -33,7 +36,7 @@ def sync(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` in one step, once it is whole and on the disk."""
-    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    partial = partial_path(path)
     try:
         with partial.open("wb") as file:
             yield file
@@ -69,6 +72,8 @@ def write_arrays(path: Path, arrays: dict[str, mx.array], notes: dict[str, Any])
 
 def read_arrays(path: Path) -> tuple[dict[str, mx.array], dict[str, Any]]:
     """The arrays and notes of a safetensors file. Files from other tools have no notes and no checksum."""
+    if not path.is_file():
+        raise UserError(f"{path.parent} is damaged: {path.name} is missing")
     try:
         arrays, metadata = cast(Any, mx.load(str(path), return_metadata=True))
         mx.eval(arrays)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -79,12 +80,11 @@ class Trainer:
         self.model, self.recipe, self.source = model, recipe, source
         self.optimizer = Optimizer(recipe, model.trainable_parameters())
         self.step = 0
-        self._seed, self._dtype, self._checkpoint = seed, DTYPES[dtype], gradient_checkpointing
-        self._group = group
+        self._seed, self._group = seed, group
         self._rank, self._ranks = (group.rank(), group.size()) if group else (0, 1)
         # Compiled apart, so that the model is traced once a batch shape however steps are made up.
-        self._gradients = mx.compile(self._trace_gradients)
-        self._apply = mx.compile(self._trace_apply)
+        self._gradients = mx.compile(partial(_gradients, model, DTYPES[dtype], gradient_checkpointing))
+        self._apply = mx.compile(partial(_apply, self.optimizer, recipe.grad_clip))
 
     def run(self, until: int | None = None) -> Iterator[StepResult]:
         """Train up to step `until` (by default the recipe's last), yielding after each update.
@@ -153,38 +153,46 @@ class Trainer:
         place = (index, micro_batch, self._rank)
         return mx.array(np.random.SeedSequence(self._seed, spawn_key=place).generate_state(2))
 
-    def _trace_gradients(
-        self, parameters: Tree, batch: dict[str, mx.array], scale: mx.array, key: mx.array | None
-    ) -> tuple[mx.array, Tree]:
-        model = self.model
 
-        def loss(parameters: Tree) -> mx.array:
-            model.update(tree_map(lambda master: master.astype(self._dtype), parameters))
-            hidden = model.hidden(
-                batch["inputs"], key=key, checkpoint=self._checkpoint, key_share=batch.get("key_share")
-            )
-            if "positions" in batch:
-                hidden = mx.take_along_axis(hidden, batch["positions"][..., None], axis=1)
-            return vocabulary_loss(model, hidden, batch["targets"], batch["weights"] * scale)
+def _gradients(
+    model: LanguageModel,
+    dtype: mx.Dtype,
+    checkpoint: bool,
+    parameters: Tree,
+    batch: dict[str, mx.array],
+    scale: mx.array,
+    key: mx.array | None,
+) -> tuple[mx.array, Tree]:
+    """One micro-batch's part of the loss and of the float32 gradients. The model is left as it was."""
 
-        held, was_training = model.trainable_parameters(), model.training
-        try:
-            model.train()
-            return mx.value_and_grad(loss)(parameters)
-        finally:
-            model.update(held)
-            model.train(was_training)
+    def loss(parameters: Tree) -> mx.array:
+        model.update(tree_map(lambda master: master.astype(dtype), parameters))
+        hidden = model.hidden(
+            batch["inputs"], key=key, checkpoint=checkpoint, key_share=batch.get("key_share")
+        )
+        if "positions" in batch:
+            hidden = mx.take_along_axis(hidden, batch["positions"][..., None], axis=1)
+        return vocabulary_loss(model, hidden, batch["targets"], batch["weights"] * scale)
 
-    def _trace_apply(
-        self, parameters: Tree, state: Tree, gradients: Tree, factor: mx.array
-    ) -> tuple[Tree, Tree, mx.array]:
-        flat = [gradient.flatten() for _, gradient in tree_flatten(gradients)]
-        norm = mx.sqrt(mx.stack([gradient.square().sum() for gradient in flat]).sum())
-        if self.recipe.grad_clip:
-            shrink = mx.minimum(self.recipe.grad_clip / (norm + 1e-6), 1.0)
-            gradients = tree_map(lambda gradient: gradient * shrink, gradients)
-        held, self.optimizer.state = self.optimizer.state, state
-        try:
-            return self.optimizer.update(parameters, gradients, factor), self.optimizer.state, norm
-        finally:
-            self.optimizer.state = held
+    held, was_training = model.trainable_parameters(), model.training
+    try:
+        model.train()
+        return mx.value_and_grad(loss)(parameters)
+    finally:
+        model.update(held)
+        model.train(was_training)
+
+
+def _apply(
+    optimizer: Optimizer, clip: float, parameters: Tree, state: Tree, gradients: Tree, factor: mx.array
+) -> tuple[Tree, Tree, mx.array]:
+    """The new parameters and optimizer state, and the gradient's norm. The optimizer is left as it was."""
+    norm = mx.sqrt(mx.stack([gradient.square().sum() for _, gradient in tree_flatten(gradients)]).sum())
+    if clip:
+        shrink = mx.minimum(clip / (norm + 1e-6), 1.0)
+        gradients = tree_map(lambda gradient: gradient * shrink, gradients)
+    held, optimizer.state = optimizer.state, state
+    try:
+        return optimizer.update(parameters, gradients, factor), optimizer.state, norm
+    finally:
+        optimizer.state = held

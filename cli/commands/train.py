@@ -1,0 +1,84 @@
+"""`mlx-triple train`: train a model into a run folder."""
+
+import dataclasses
+import inspect
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..common import JsonFlag, console, emit_json
+from ..train_options import setting_parameters
+
+if TYPE_CHECKING:
+    from mlx_triple.training.events import Start, Summary
+
+
+def train(
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder.", show_default="a new one in runs/")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    config: Annotated[
+        Path | None, typer.Option(help="A YAML, TOML or JSON file of these settings. Flags beat it.")
+    ] = None,
+    as_json: JsonFlag = False,
+    **settings: Any,
+) -> None:
+    """Train a model. With no arguments: a small one, on text that comes with Python."""
+    from mlx_triple.training import job
+
+    from ..train_progress import TrainingDisplay
+
+    try:
+        with TrainingDisplay() as display:
+            summary = job.train(out, resume=resume, config=config, observer=display, **settings)
+    except job.Interrupted as stopped:
+        # After SIGHUP there may be no terminal to tell.
+        with suppress(OSError):
+            if stopped.summary.rank == 0:
+                _show_stop(stopped.summary, as_json)
+        raise typer.Exit(128 + stopped.signal) from None
+    if summary.rank == 0:
+        _show_result(summary, display.start, as_json)
+
+
+def _quoted(folder: str | Path) -> str:
+    """The folder as a shell word that no command takes for a flag."""
+    return shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
+
+
+def _show_stop(summary: "Summary", as_json: bool) -> None:
+    if as_json:
+        emit_json(dataclasses.asdict(summary))
+    console.print(f"Stopped and saved at step {summary.step:,} of {summary.iters:,}. To continue:")
+    console.print(f"  mlx-triple train --out {_quoted(summary.out)} --resume")
+
+
+def _show_result(summary: "Summary", start: "Start", as_json: bool) -> None:
+    from mlx_triple import runs
+    from mlx_triple.training.folder import BEST
+    from mlx_triple.training.samples import sample
+
+    from ..train_progress import show_sample
+
+    speed = f"{summary.seconds:,.0f} s of training, {summary.tokens_per_second or 0:,.0f} tokens/s"
+    bits = "" if summary.val_bits_per_byte is None else f"{summary.val_bits_per_byte:.3f} bits/byte, "
+    console.print(f"Finished step {summary.step:,} ({speed}).\nValidation: {bits}loss {summary.val_loss:.3f}")
+    if summary.best_step not in (None, summary.step):
+        console.print(f"Step {summary.best_step:,} scored better, and is kept in {Path(summary.out) / BEST}")
+    if as_json:
+        emit_json(dataclasses.asdict(summary))
+        return
+    if start.settings.options.sample_tokens:
+        show_sample("Sample:", sample(*runs.load(summary.out), start.prompt, start.settings.options))
+    prompt = shlex.quote(start.prompt)
+    console.print(f"Try next:\n  mlx-triple generate {_quoted(summary.out)} --prompt {prompt}")
+
+
+def register(app: typer.Typer) -> None:
+    *own, _ = inspect.signature(train).parameters.values()
+    train.__signature__ = inspect.Signature([*own, *setting_parameters()])  # type: ignore[attr-defined]
+    app.command()(train)

@@ -1,0 +1,98 @@
+"""The flags of `train`, one for each field of the settings, so that flags and config files cannot drift."""
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import typer
+
+from mlx_triple.training.settings import SECTION_OF, SECTIONS, flag
+
+from . import common
+
+SHARED = {
+    "arch": common.Arch,
+    "size": common.Size,
+    "d_model": common.DModel,
+    "layers": common.Layers,
+    "heads": common.Heads,
+    "state_dim": common.StateDim,
+}
+TRIE_PANEL = "Trie objective and depth routing (off by default)"
+TRAINING_PANEL = "Training (defaults follow --arch and --size)"
+# A field that is not here brings its own help. The model's other fields are set in a config file only.
+HELP = {
+    common.MODEL_PANEL: {
+        "dropout": "Share of activations dropped in training.",
+        "max_positions": "Length of the position table, in models that have one: at least --seq-len.",
+        "init_from": "Start from this run's weights, shape and tokenizer.",
+    },
+    "Data": {
+        "data": "A file, a folder, wikitext-2 or minimind; repeatable. Without it: Python's reference text.",
+        "val_data": "Validation data; repeatable. Without it, a share of --data is held out.",
+        "tokenizer": "byte, minimind, a folder with tokenizer.json, a SentencePiece .model or a Hub id.",
+        "encoding": "The encoding of text files.",
+        "mask_prompt": "Score only the replies of chats.",
+        "pack": "Join documents into full windows, or give each row a padded window of its own.",
+        "val_fraction": "The share held out when there is no validation data.",
+    },
+    TRAINING_PANEL: {
+        "iters": "Updates in the whole run. With --resume, a larger number extends it.",
+        "epochs": "Passes over the data, in place of --iters.",
+        "batch_size": "Sequences in one forward pass, shared out among the processes of mlx.launch.",
+        "seq_len": "Tokens in a sequence.",
+        "optimizer": "The update rule.",
+        "learning_rate": "The peak learning rate.",
+        "weight_decay": "Decoupled weight decay.",
+        "beta1": "Decay of Adam's mean gradient.",
+        "beta2": "Decay of the mean squared gradient.",
+        "warmup": "Steps over which the learning rate rises.",
+        "schedule": "How the learning rate falls after the warm-up.",
+        "grad_clip": "Largest norm of the gradient; 0 for no clipping.",
+        "grad_accumulation_steps": "Batches in one update.",
+        "grad_checkpoint": "Recompute each layer in the backward pass, to save memory.",
+        "dtype": "The type that the model computes in. Weights stay float32.",
+        "seed": "Decides the first weights, the order of the data and dropout.",
+    },
+    "Saving and reporting": {
+        "save_every": "Steps between checkpoints; 0 leaves it to --save-minutes.",
+        "save_minutes": "Longest time between checkpoints; 0 for no limit.",
+        "steps_per_report": "Steps between rows of metrics.jsonl.",
+        "steps_per_eval": "Steps between validations; 0 for only the last. Default: a tenth of the run.",
+        "val_batches": "Batches in each validation. The end of the run also scores them all.",
+        "sample_every": "Steps between samples; 0 for one at the end only.",
+        "sample_prompt": "The text that samples continue. Default: a few words of the validation data.",
+        "sample_tokens": "Length of a sample; 0 for none.",
+        "report_to": "Also send metrics to wandb or swanlab.",
+        "project_name": "The project there.",
+    },
+}
+_PANEL_OF = {name: panel for panel, texts in HELP.items() for name in texts}
+_SECTION_PANELS = {"recipe": TRAINING_PANEL, "data": "Data", "trie": TRIE_PANEL}
+
+
+def setting_parameters() -> Iterator[inspect.Parameter]:
+    """Keyword parameters for Typer. Each defaults to None, which stands for "not given"."""
+    hints = {section: typing.get_type_hints(kind) for section, kind in SECTIONS.items()}
+    fields = {field.name: field for kind in SECTIONS.values() for field in dataclasses.fields(kind)}
+    others = [name for name, section in SECTION_OF.items() if section != "model"]
+    for name in dict.fromkeys([*SHARED, *_PANEL_OF, *others]):
+        annotation = SHARED.get(name) or _annotation(fields[name], hints[SECTION_OF[name]][name])
+        yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _annotation(field: dataclasses.Field[Any], hint: Any) -> Any:
+    name, section = field.name, SECTION_OF[field.name]
+    panel = _PANEL_OF.get(name) or _SECTION_PANELS.get(section)
+    text = HELP.get(panel or "", {}).get(name) or field.metadata.get("help", "")
+    if typing.get_origin(hint) is Literal:
+        text, hint = f"{text} One of: {', '.join(typing.get_args(hint))}.", str
+    # Only these sections' defaults are the same at every size.
+    fixed = section not in ("model", "recipe") and isinstance(field.default, int | float | str)
+    default = str(field.default).lower() if fixed and field.default else False
+    negatable = [f"{flag(name)}/--no-{flag(name)[2:]}"] if hint is bool else []
+    return Annotated[
+        hint | None, typer.Option(*negatable, help=text, show_default=default, rich_help_panel=panel)
+    ]

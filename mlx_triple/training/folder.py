@@ -1,0 +1,168 @@
+"""A run folder: its lock, its checkpoint and its best model. docs/training.md gives the format.
+
+A checkpoint is `model.safetensors` and the optimizer file of the step that it names. The optimizer file
+is written first, under a name of its own, so renaming the weights into place commits both.
+"""
+
+import itertools
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+from mlx.utils import tree_flatten, tree_map_with_path
+
+from .. import runs, storage
+from ..data.tokenizer import Tokenizer
+from ..errors import UserError
+from ..models.model import LanguageModel
+from .loop import Trainer
+from .metrics import METRICS
+from .settings import Settings
+
+SETTINGS = "settings.json"
+LOCK = ".lock"
+BEST = "best"
+PLOT = "loss.png"
+DEFAULT_PARENT = Path("runs")
+
+
+class SaveError(UserError):
+    """The disk refused a checkpoint."""
+
+
+def check_writable(path: Path) -> None:
+    nearest = next(parent for parent in (path, *path.absolute().parents) if parent.exists())
+    if not nearest.is_dir():
+        raise UserError(f"cannot write a run to {path}: {nearest} is a file")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"cannot write a run to {path}: {nearest} is not writable")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.saved_step: int | None = None
+
+    @classmethod
+    def fresh(cls, arch: str) -> "RunFolder":
+        """Make a folder under runs/ that no other process has."""
+        stem = f"{arch}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for attempt in itertools.count(1):
+            path = DEFAULT_PARENT / (stem if attempt == 1 else f"{stem}-{attempt}")
+            with suppress(FileExistsError):
+                path.mkdir(parents=True)
+                break
+        return cls(path)
+
+    def check_unused(self) -> None:
+        check_writable(self.path)
+        if (self.path / SETTINGS).exists():
+            raise UserError(f"{self.path} already holds a run: add --resume to continue it, or change --out")
+        # Finder leaves a .DS_Store in any folder that it has shown.
+        leftovers = (LOCK, storage.partial_path(self.path / SETTINGS).name, ".DS_Store")
+        if self.path.exists() and any(file.name not in leftovers for file in self.path.iterdir()):
+            raise UserError(f"{self.path} is not empty, and train overwrites nothing: change --out")
+
+    def check_resumable(self) -> None:
+        if self.has_begun or not (self.path / SETTINGS).exists():
+            runs.read_config(self.path)
+        if not (self.path / SETTINGS).exists():
+            raise UserError(
+                f"{self.path} holds a model but no training state ({SETTINGS} is missing), so it cannot be "
+                "resumed. --init-from starts a new run from its weights."
+            )
+        check_writable(self.path)
+
+    @property
+    def has_begun(self) -> bool:
+        """False for a run that was killed before it saved step 0, which only its settings describe."""
+        return (self.path / runs.WEIGHTS).exists() or (self.path / METRICS).exists()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock with the process, so a killed run leaves none behind."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(f"{self.path} is in use: another process is training it") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read_settings(self) -> Settings:
+        path = self.path / SETTINGS
+        saved = storage.read_json(path)
+        try:
+            return Settings.from_dict(saved)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{path} is damaged: {error}") from None
+
+    def write_settings(self, settings: Settings) -> None:
+        storage.write_json(self.path / SETTINGS, settings.to_dict())
+
+    def _optimizer_path(self, step: int) -> Path:
+        return self.path / f"optimizer-{step:08d}.safetensors"
+
+    def save(self, trainer: Trainer, notes: dict[str, Any]) -> None:
+        """Replace the checkpoint. `restore` gives `notes` back."""
+        state = dict(tree_flatten(trainer.optimizer.state))
+        try:
+            if (self.path / METRICS).exists():
+                storage.sync(self.path / METRICS)
+            storage.write_arrays(self._optimizer_path(trainer.step), state, notes)
+            runs.save_weights(self.path, trainer.model, step=trainer.step)
+        except OSError as error:
+            raise SaveError(
+                f"could not save step {trainer.step} in {self.path}: {error.strerror or error}."
+            ) from None
+        self._keep_only(trainer.step)
+
+    def _keep_only(self, step: int) -> None:
+        """Note the step on the disk, and delete what earlier and interrupted saves left."""
+        self.saved_step = step
+        for path in (*self.path.glob("optimizer-*.safetensors"), *self.path.glob(".*.safetensors.partial")):
+            if path != self._optimizer_path(step):
+                path.unlink()
+
+    def restore(self, trainer: Trainer) -> dict[str, Any]:
+        """Put the checkpoint's weights, optimizer state and step into `trainer`."""
+        weights, header = storage.read_arrays(self.path / runs.WEIGHTS)
+        if "step" not in header:
+            raise UserError(
+                f"{self.path / runs.WEIGHTS} was not written by train, so it has no optimizer state. "
+                "--init-from starts a new run from it."
+            )
+        runs.set_weights(trainer.model, weights, self.path)
+        path = self._optimizer_path(header["step"])
+        saved, notes = storage.read_arrays(path)
+        expected = tree_flatten(trainer.optimizer.state)
+        if {name: value.shape for name, value in expected} != {name: saved[name].shape for name in saved}:
+            raise UserError(f"{path} is damaged: it does not fit the optimizer in {SETTINGS}")
+        trainer.optimizer.state = tree_map_with_path(lambda name, _: saved[name], trainer.optimizer.state)
+        trainer.step = header["step"]
+        self._keep_only(trainer.step)
+        return notes
+
+    def read_best(self) -> dict[str, Any]:
+        """The `step` and `val_loss` of the best model, or nothing if there is none."""
+        path = self.path / BEST / runs.WEIGHTS
+        return storage.read_arrays(path)[1] if path.exists() else {}
+
+    def save_best(self, model: LanguageModel, tokenizer: Tokenizer, seq_len: int, **notes: Any) -> None:
+        best = self.path / BEST
+        if best.exists():
+            runs.save_weights(best, model, **notes)
+            return
+        partial = storage.partial_path(best)
+        shutil.rmtree(partial, ignore_errors=True)
+        runs.describe_model(partial, model.config, tokenizer, seq_len)
+        runs.save_weights(partial, model, **notes)
+        partial.rename(best)

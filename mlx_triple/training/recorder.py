@@ -1,0 +1,163 @@
+"""What happens between steps: saving, validating, logging and sampling."""
+
+import dataclasses
+import itertools
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from ..data.batches import eval_batches
+from ..errors import UserError
+from ..evaluation import Metrics, evaluate
+from .batch import Batch
+from .events import Observer
+from .folder import PLOT, RunFolder
+from .guards import StopRequest
+from .loop import DivergenceError, StepResult
+from .metrics import MetricsLog, Row, Tracker, plot_runs
+from .samples import sample
+from .setup import Setup
+
+SECONDS_BETWEEN_PLOTS = 120
+
+logger = logging.getLogger(__name__)
+
+
+class _CutShort(Exception):
+    """A signal came during validation."""
+
+
+class Recorder:
+    """Writes a run's folder. Saving comes before validating, so that a failure there loses nothing."""
+
+    def __init__(self, folder: RunFolder, setup: Setup, observer: Observer, stop: StopRequest) -> None:
+        settings, self.corpus, trainer, totals, self.prompt = setup
+        self.folder, self.trainer, self.totals = folder, trainer, totals
+        self.observer, self.stop = observer, stop
+        self.recipe, self.options = settings.recipe, settings.options
+        self.first_step = trainer.step
+        self.best = folder.read_best()
+        self._saved_at = self._plotted_at = time.monotonic()
+        # With step 0 on the disk, the folder can be resumed whenever it is killed from here on.
+        self.save()
+        self.log = MetricsLog(folder.path, trainer.step)
+        if self.log.last["step"] == trainer.step:
+            totals.start_row()
+        self._tracker = None
+        if report_to := self.options.report_to:
+            self._tracker = Tracker(report_to, self.options.project_name, folder.path, settings.to_dict())
+
+    def after_step(self, result: StepResult) -> None:
+        self.totals.add(result, warm=result.step > self.first_step + 1)
+        overdue = 0 < 60 * self.options.save_minutes <= time.monotonic() - self._saved_at
+        if overdue or self._due(self.options.save_every) or result.step == self.recipe.iters:
+            self.save()
+        self.observer.stepped(result.step, result.loss, self.totals.tokens_per_second)
+        self.report()
+        if self._due(self.options.sample_every) and self.options.sample_tokens and not self.stop.signal:
+            text = sample(self.trainer.model, self.corpus.tokenizer, self.prompt, self.options)
+            self.observer.sampled(result.step, text)
+
+    def save(self) -> None:
+        """Save, unless the last update ruined the weights: the next loss would show that too late."""
+        if self.folder.saved_step == self.trainer.step:
+            return
+        arrays = tree_flatten([self.trainer.model.parameters(), self.trainer.optimizer.state])
+        if not mx.stack([mx.isfinite(array).all() for _, array in arrays]).all():
+            raise DivergenceError("a weight", self.trainer.step, self.recipe)
+        if self.trainer.step:
+            window = next(eval_batches(self.corpus.val, 1, self.recipe.seq_len))
+            self._evaluate(iter([window._replace(weights=window.weights + 1)]))
+        notes = {"fingerprints": self.corpus.fingerprints, "totals": dataclasses.asdict(self.totals)}
+        self.folder.save(self.trainer, notes)
+        self._saved_at = time.monotonic()
+
+    def report(self) -> None:
+        """Write this step's row if one is due and missing. After a kill, that may be the saved step's."""
+        step, last = self.trainer.step, self.log.last
+        final = step == self.recipe.iters
+        validate = final or self._due(self.options.steps_per_eval)
+        written = last["step"] == step and (not final or "full_val_loss" in last)
+        if written or not (validate or self._due(self.options.steps_per_report)):
+            return
+        row = dict(last) if last["step"] == step else self._training_row()
+        with suppress(_CutShort):
+            self._write(row | self._validation_row(final) if validate else row)
+
+    def plot(self) -> None:
+        self._plotted_at = time.monotonic()
+        if self.log.last["step"]:
+            try:
+                plot_runs([self.folder.path], self.folder.path / PLOT)
+            except (OSError, UserError) as error:
+                logger.warning("The loss plot was not drawn: %s", error)
+
+    def _due(self, every: int | None) -> bool:
+        return every is not None and every > 0 and self.trainer.step % every == 0
+
+    def _write(self, row: Row) -> None:
+        row = {key: value for key, value in row.items() if value is not None and math.isfinite(value)}
+        self.log.write(row)
+        self.totals.start_row()
+        self.observer.reported(row)
+        if self._tracker:
+            self._tracker.send(row)
+        if time.monotonic() - self._plotted_at > SECONDS_BETWEEN_PLOTS:
+            self.plot()
+
+    def _training_row(self) -> Row:
+        step, totals = self.trainer.step, self.totals
+        return {
+            "step": step,
+            "train_loss": totals.loss,
+            "learning_rate": self.recipe.learning_rate * self.recipe.rate_factor(step - 1),
+            "grad_norm": totals.grad_norm,
+            "tokens": totals.tokens,
+            "seconds": round(totals.seconds, 3),
+            "tokens_per_second": round(totals.tokens_per_second, 1),
+        }
+
+    def _validation_row(self, final: bool) -> Row:
+        """Every validation scores the same sample, so that they compare. The last also scores everything."""
+        row: dict[str, Any] = {}
+        part = self._score_part()
+        if part:
+            row |= {"val_loss": part.loss, "val_bits_per_byte": part.bits_per_byte}
+            if part.loss < self.best.get("val_loss", math.inf):
+                self.best = {"step": self.trainer.step, "val_loss": part.loss}
+                self.folder.save_best(
+                    self.trainer.model, self.corpus.tokenizer, self.recipe.seq_len, **self.best
+                )
+        if final:
+            more = any(itertools.islice(self._batches(None), self.options.val_batches, None))
+            whole = part if part and not more else self._evaluate(self._batches(None))
+            row |= {"full_val_loss": whole.loss, "full_val_bits_per_byte": whole.bits_per_byte}
+        return row
+
+    def _score_part(self) -> Metrics | None:
+        """None if the sample holds nothing but masked prompts."""
+        limit = self.options.val_batches
+        scores = any(batch.weights.any() for batch in self._batches(limit))
+        return self._evaluate(self._batches(limit)) if scores else None
+
+    def _batches(self, limit: int | None) -> Iterator[Batch]:
+        tokens = 0
+        for batch in eval_batches(self.corpus.val, self.recipe.batch_size, self.recipe.seq_len, limit):
+            if self.stop.signal:
+                raise _CutShort
+            if limit is None:
+                self.observer.validating(tokens)
+            tokens += int(batch.weights.sum())
+            yield batch
+
+    def _evaluate(self, batches: Iterator[Batch]) -> Metrics:
+        metrics = evaluate(self.trainer.model, batches, self.corpus.val.byte_lengths)
+        if not math.isfinite(metrics.loss):
+            raise DivergenceError("the validation loss", self.trainer.step, self.recipe)
+        return metrics

@@ -1,0 +1,126 @@
+"""From settings to a trainer that is ready to step. Nothing here writes to the run folder."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from .. import runs
+from ..data.batches import WindowSource
+from ..data.corpus import Corpus, prepare_corpus
+from ..data.tokenizer import load_tokenizer
+from ..errors import UserError
+from ..models.model import LanguageModel
+from ..trie.source import make_source
+from .batch import BatchSource
+from .events import Observer
+from .folder import RunFolder
+from .loop import Trainer
+from .memory import check_memory
+from .metrics import check_trackers
+from .peers import Peers
+from .recipe import DEFAULT_WARMUP_SHARE
+from .samples import choose_prompt
+from .settings import Settings, new_settings
+from .totals import Totals
+
+# Without --steps-per-eval a run validates ten times, within these bounds on the steps between.
+EVALUATIONS, EVAL_BOUNDS = 10, (100, 1000)
+
+
+class Setup(NamedTuple):
+    settings: Settings
+    corpus: Corpus
+    trainer: Trainer
+    totals: Totals
+    prompt: str
+
+
+def settings_of_new_run(given: Mapping[str, Any]) -> Settings:
+    if "init_from" not in given:
+        return new_settings(given)
+    source = given["init_from"]
+    if "quantization" in runs.read_config(source):
+        raise UserError(
+            f"{source} is quantized, so --init-from cannot train its weights: name the original run"
+        )
+    settings = new_settings({"tokenizer": source, **given}, runs.model_config(source))
+    if (
+        "tokenizer" in given
+        and load_tokenizer(given["tokenizer"]).fingerprint != load_tokenizer(source).fingerprint
+    ):
+        raise UserError(f"--tokenizer {given['tokenizer']} is not the tokenizer of {source}: leave it out")
+    return settings
+
+
+def set_up(settings: Settings, checkpoint: RunFolder | None, peers: Peers, observer: Observer) -> Setup:
+    """The quick checks come first. Only the first process has the `checkpoint` of a resumed run."""
+    options = settings.options
+    check_trackers(options.report_to)
+    if settings.recipe.batch_size < peers.size:
+        raise UserError(
+            f"--batch-size {settings.recipe.batch_size} cannot be shared by {peers.size} processes"
+        )
+    tokenizer = load_tokenizer(str(checkpoint.path.absolute()) if checkpoint else options.tokenizer)
+    settings = replace(settings, model=replace(settings.model, vocab_size=tokenizer.vocab_size))
+    check_memory(settings, peers.size)
+
+    corpus = prepare_corpus(settings.data, tokenizer, settings.recipe.seq_len, observer.tokenizing)
+    prompt = choose_prompt(settings, corpus)
+    source, settings = _plan_steps(settings, corpus)
+    is_resumed = peers.value_of_lead(checkpoint is not None)
+    mx.random.seed(options.seed)
+    model = LanguageModel(settings.model)
+    model.eval()
+    if options.init_from and not is_resumed:
+        model.update(runs.load_model(options.init_from).parameters())
+    trainer = Trainer(
+        model,
+        settings.recipe,
+        source,
+        seed=options.seed,
+        dtype=options.dtype,
+        gradient_checkpointing=options.grad_checkpoint,
+        group=peers.group,
+    )
+    totals = Totals()
+    if checkpoint:
+        notes = checkpoint.restore(trainer)
+        corpus.check_unchanged(notes["fingerprints"])
+        totals = Totals(**notes["totals"])
+        if trainer.step > settings.recipe.iters:
+            raise UserError(
+                f"{checkpoint.path} is at step {trainer.step}, past the {settings.recipe.iters} asked for: "
+                "the length counts from the start of the run"
+            )
+    _agree(peers, settings, corpus, trainer)
+    return Setup(settings, corpus, trainer, totals, prompt)
+
+
+def _plan_steps(settings: Settings, corpus: Corpus) -> tuple[BatchSource, Settings]:
+    """The data of each step, and the settings with every length in steps, as they are saved."""
+    recipe, options = settings.recipe, settings.options
+    accumulation = options.grad_accumulation_steps
+    windows = WindowSource(corpus.train, recipe.batch_size, recipe.seq_len, options.seed, accumulation)
+    if options.epochs is not None:
+        recipe = replace(recipe, iters=math.ceil(options.epochs * windows.steps_per_epoch))
+    source, recipe = make_source(settings.trie, corpus.train, settings.model, recipe, options.seed, windows)
+    if recipe.warmup is None:
+        recipe = replace(recipe, warmup=round(DEFAULT_WARMUP_SHARE * recipe.iters))
+    if options.steps_per_eval is None:
+        interval = min(max(recipe.iters // EVALUATIONS, EVAL_BOUNDS[0]), EVAL_BOUNDS[1])
+        options = replace(options, steps_per_eval=interval)
+    return source, replace(settings, recipe=recipe, options=options)
+
+
+def _agree(peers: Peers, settings: Settings, corpus: Corpus, trainer: Trainer) -> None:
+    """Give every process the first one's state, once they are known to train alike on the same tokens."""
+    own = [repr((settings.model, settings.recipe, settings.options.seed)), corpus.tokenizer.fingerprint]
+    lead, fingerprints, trainer.step = peers.value_of_lead([own, corpus.fingerprints, trainer.step])
+    if lead != own:
+        raise UserError(f"process {peers.rank} has other settings, or another tokenizer, than process 0")
+    corpus.check_unchanged(fingerprints)
+    trainer.model.update(peers.arrays_of_lead(trainer.model.parameters()))
+    trainer.optimizer.state = peers.arrays_of_lead(trainer.optimizer.state)
