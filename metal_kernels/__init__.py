@@ -1,0 +1,1 @@
+"""The Metal texts, their headers and the CUDA prelude."""
