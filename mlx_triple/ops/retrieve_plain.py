@@ -36,7 +36,20 @@ def topk_retrieve(
 ) -> tuple[mx.array, Memory | None]:
     """See `mlx_triple.ops.topk_retrieve`. Keys and values are tables, and padding has key id -1."""
     chosen, memory = select(queries, keys, k, key_ids, value_ids, memory)
-    return attend(queries, keys[chosen.key_ids], values[chosen.value_ids], chosen.found), memory
+    keys, values = gather_rows(keys, chosen.key_ids), gather_rows(values, chosen.value_ids)
+    return attend(queries, keys, values, chosen.found), memory
+
+
+@mx.custom_function
+def gather_rows(table: mx.array, ids: mx.array) -> mx.array:
+    """`table[ids]`. Its gradient is added up in float32: in bfloat16 a common row's sum stops growing."""
+    return table[ids]
+
+
+@gather_rows.vjp
+def _(primals: tuple[mx.array, mx.array], cotangent: mx.array, output: mx.array) -> tuple[mx.array, mx.array]:
+    table, ids = primals
+    return mx.zeros(table.shape).at[ids].add(cotangent).astype(table.dtype), mx.zeros_like(ids)
 
 
 def attend(queries: mx.array, keys: mx.array, values: mx.array, found: mx.array) -> mx.array:
