@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 
     from .data.tokenizer import Tokenizer
     from .models.model import LanguageModel
+    from .training.events import Summary
 
-__all__ = ["ARCHITECTURES", "SIZES", "UserError", "build_model", "load"]
+__all__ = ["ARCHITECTURES", "SIZES", "UserError", "build_model", "load", "train"]
 
 # This must run before MLX is imported, which is why the functions below import late.
 blas.preload()
@@ -34,3 +35,10 @@ def load(run: str | Path) -> tuple[LanguageModel, Tokenizer]:
     from . import runs
 
     return runs.load(run)
+
+
+def train(out: str | Path | None = None, **settings: Any) -> Summary:
+    """Do what `mlx-triple train` does. `settings` are its flags, spelled with underscores."""
+    from .training import job
+
+    return job.train(out, **settings)

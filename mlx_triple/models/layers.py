@@ -5,6 +5,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..ops.retrieve_plain import gather_rows
 from .config import ModelConfig
 
 INIT_STD = 0.02
@@ -23,6 +24,11 @@ def embedding(rows: int, width: int) -> nn.Embedding:
     table = nn.Embedding(rows, width)
     table.weight = mx.random.normal((rows, width), scale=INIT_STD)
     return table
+
+
+def look_up(table: nn.Module, ids: mx.array) -> mx.array:
+    """`table(ids)`, with a gradient that stays right in bfloat16. A quantized table is simply called."""
+    return gather_rows(table.weight, ids) if type(table) is nn.Embedding else table(ids)
 
 
 def make_norm(config: ModelConfig) -> nn.Module:

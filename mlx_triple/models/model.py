@@ -9,7 +9,7 @@ import mlx.nn as nn
 
 from .block import Block, BlockCache
 from .config import ModelConfig
-from .layers import CausalConv, Dropout, embedding, linear, make_norm
+from .layers import CausalConv, Dropout, embedding, linear, look_up, make_norm
 from .retrieval import TokenRetrieval
 
 
@@ -89,7 +89,7 @@ class LanguageModel(nn.Module):
         plain = type(self.embed) is nn.Embedding
         table = self.embed.weight if plain else self.embed(mx.arange(self.config.vocab_size))
 
-        x = embedded = self.embed(tokens)
+        x = embedded = look_up(self.embed, tokens)
         if "e" in self.config.x:
             x = mx.fast.rms_norm(x, None, 1e-5)
         if "position" in self:

@@ -5,7 +5,7 @@ the memory stores token ids, and each id is scored once.
 """
 
 import math
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import mlx.core as mx
@@ -20,6 +20,11 @@ START_TEMPERATURE = 8.0
 
 # A cache belongs to one set of weights, so the key table is made once for it and not for every token.
 _tables: WeakKeyDictionary[Any, tuple[mx.array, mx.array]] = WeakKeyDictionary()
+
+
+def _rows(table: mx.array, ids: mx.array) -> mx.array:
+    """Id -1, before the text, reads row 0, which nothing then uses."""
+    return cast(mx.array, retrieve_plain.gather_rows(table, mx.maximum(ids, 0)))
 
 
 def _unit_rms(x: mx.array) -> mx.array:
@@ -59,7 +64,7 @@ class Retrieval(nn.Module):
         ids = self.recent_ids(tokens, cache, mask)
         table, keys = self.tables(table, cache)
         if z is None:
-            z = table[mx.maximum(ids[:, 1:-1], 0)]
+            z = _rows(table, ids[:, 1:-1])
         if key_share is not None:
             key_share = mx.roll(key_share, 1, axis=1)
         found = self.look_up(z, table, keys, ids[:, :-2], ids[:, 1:-1], cache, mask, key_share)
@@ -123,8 +128,8 @@ class Retrieval(nn.Module):
         """The same result from a key and a value for each entry, so that each has its own gradient."""
         entries = mx.arange(key_ids.size).reshape(key_ids.shape)
         chosen, _ = retrieve_plain.select(queries, keys, self.top_k, key_ids, entries, None)
-        keys = self.scaled(routed(self.key, table[mx.maximum(key_ids, 0)], key_share))
-        values = routed(self.value, table[mx.maximum(value_ids, 0)], 1 - key_share)
+        keys = self.scaled(routed(self.key, _rows(table, key_ids), key_share))
+        values = routed(self.value, _rows(table, value_ids), 1 - key_share)
         keys, values = (x.flatten(0, 1)[chosen.value_ids] for x in (keys, values))
         return retrieve_plain.attend(queries, keys, values, chosen.found)
 
@@ -144,7 +149,7 @@ class TokenRetrieval(Retrieval):
         mask = None if cache is None else cache.make_mask(tokens.shape[1])
         ids = self.recent_ids(tokens, cache, mask)
         table, keys = self.tables(table, cache)
-        found = self.look_up(table[tokens], table, keys, ids[:, 1:-1], tokens, cache, mask, key_share)
+        found = self.look_up(_rows(table, tokens), table, keys, ids[:, 1:-1], tokens, cache, mask, key_share)
         if "N" not in self.x:
             found = mx.fast.rms_norm(found, None, 1e-5)
         both = with_history(found, 1, cache, 3, mask)
