@@ -90,16 +90,17 @@ class CorpusTrie:
     def _retained(self) -> np.ndarray:
         """Drop the chains that run into the end of a segment before they branch or reach full depth.
 
-        Rows that each extend the one before form a single path. Unless its last row has full depth, the
-        path survives only as far as the deepest fork, which is where it parts from one of its neighbours.
+        Short rows that each extend the one before form a single path. It survives only as far as another
+        row goes with it, which is as far as one of its two neighbours does.
         """
-        first, sizes = _runs(self.shared == self.common)
-        fork = self.shared[first]
-        reach = np.maximum(fork, np.roll(fork, -1))
-        first += sizes - 1
-        reach[self.length[first] == self.depth] = self.depth
-        del first
-        return np.minimum(self.length, np.repeat(reach, sizes))
+        short = np.flatnonzero(self.length < self.depth).astype(np.int32)
+        first, sizes = _runs(self.shared[short] == self.common[short])
+        after = short[first + sizes - 1] + 1
+        reach = np.maximum(self.shared[short[first]], self.shared.take(after, mode="wrap"))
+        del first, after
+        kept = self.length.copy()
+        kept[short] = np.minimum(kept[short], np.repeat(reach, sizes))
+        return kept
 
 
 def _runs(opens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -52,8 +52,10 @@ def analyse(
     bits_per_byte: float = ASSUMED_BITS_PER_BYTE,
 ) -> TrieStats:
     """The statistics of the text in `stream`, or of its first `max_tokens`. No window leaves its document."""
+    if not 0 < bits_per_byte < math.inf:
+        raise UserError(f"the assumed entropy must be above 0 bits a byte; got {bits_per_byte}")
     check_size(min(len(stream), max_tokens or len(stream)))
-    trie = CorpusTrie(_documents(stream, (tokenizer.bos_id, tokenizer.eos_id), max_tokens), depth)
+    trie = CorpusTrie(_documents(stream, tokenizer, max_tokens), depth)
     counts = histogram(trie.text, len(trie.ids))[1:]
     text_bytes = int(counts @ tokenizer.byte_lengths[trie.ids[1:]])
     return trie_stats(trie, max(text_bytes / trie.token_count, 1.0), bits_per_byte)
@@ -63,8 +65,6 @@ def trie_stats(
     trie: CorpusTrie, bytes_per_token: float = 1.0, bits_per_byte: float = ASSUMED_BITS_PER_BYTE
 ) -> TrieStats:
     """Count `trie`. The other arguments turn the hypothesis, which is stated for characters, into tokens."""
-    if not 0 < bits_per_byte < math.inf:
-        raise UserError(f"the assumed entropy must be above 0 bits a byte; got {bits_per_byte}")
     depth, bits = trie.depth, math.log2(trie.token_count)
     full = trie.length == depth
     splits = histogram(trie.split[full], depth + 2)[:-1]
@@ -142,19 +142,21 @@ def plot_stats(stats: TrieStats, path: str | Path) -> None:
     )
 
 
-def _documents(stream: TokenStream, markers: tuple[int, int], max_tokens: int | None) -> Iterator[np.ndarray]:
+def _documents(stream: TokenStream, tokenizer: Tokenizer, max_tokens: int | None) -> Iterator[np.ndarray]:
     """The stretches between BOS and EOS, which the data pipeline adds and are no part of the text."""
-    left = max_tokens or len(stream)
-    for start, stop in itertools.pairwise(stream.offsets):
-        # Two markers for each token of text is the most that documents can hold.
-        ids, _ = stream.read(start, min(stop, start + 3 * left))
-        is_text = (ids != markers[0]) & (ids != markers[1])
-        for first, last in np.flatnonzero(np.diff(is_text, prepend=False, append=False)).reshape(-1, 2):
-            document = ids[first:last][:left]
-            yield document
-            left -= len(document)
-            if not left:
-                return
+
+    def read(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        ids, _ = stream.read(start, stop)
+        return ids, (ids != tokenizer.bos_id) & (ids != tokenizer.eos_id)
+
+    # Each round reads on by as many tokens as the markers took from the last.
+    end, missing = (0, max_tokens) if max_tokens else (len(stream), 0)
+    while missing and end < len(stream):
+        end, missing = end + missing, missing - int(np.count_nonzero(read(end, end + missing)[1]))
+    for start, stop in itertools.pairwise(np.minimum(stream.offsets, end)):
+        ids, is_text = read(start, stop)
+        edges = np.flatnonzero(np.diff(is_text, prepend=False, append=False))
+        yield from (ids[first:last] for first, last in edges.reshape(-1, 2))
 
 
 def _count_forks(trie: CorpusTrie) -> int:

@@ -8,11 +8,14 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import psutil
 
+from ..errors import UserError
 from .config import TrieConfig
 from .corpus_trie import CorpusTrie
 from .suffixes import blocks
 
+BYTES_PER_NODE = 16
 MASS_FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "off": np.ones_like,
     "log": np.log1p,
@@ -33,15 +36,19 @@ class EventWeights:
         if config.decision_buffer is not None:
             self.cut = np.minimum(trie.kept, trie.split + min(config.decision_buffer, trie.depth))
 
+        count = int(np.maximum(np.diff(trie.common), 0).sum())
+        if count * BYTES_PER_NODE > psutil.virtual_memory().total // 2:
+            raise UserError(
+                f"the text has {count:,} repeated passages of up to {trie.depth} tokens, too many for this "
+                "machine's memory: lower --depth, or remove the duplicates"
+            )
         # A node's key orders it by depth, then by first row, so one search finds the node around any row.
-        keys, masses = [], []
-        for depth in range(1, trie.depth + 1):
+        self._keys, self._masses = np.empty(count, np.int64), np.empty(count, np.int32)
+        levels = [slice(0, 0)]
+        for depth in range(1, int(trie.common.max()) + 1):
             first, mass = trie.nodes(depth)
-            keys.append(depth * len(trie) + first)
-            masses.append(mass.astype(np.int32))
-        bounds = np.cumsum([0, *map(len, keys)])
-        self._keys, self._masses = np.concatenate(keys), np.concatenate(masses)
-        del keys, masses
+            levels.append(slice(levels[-1].stop, levels[-1].stop + len(first)))
+            self._keys[levels[-1]], self._masses[levels[-1]] = depth * len(trie) + first, mass
 
         if config.joint_mass == "exact":
             self._row_at = np.zeros(len(trie.text), np.int32)
@@ -49,9 +56,8 @@ class EventWeights:
         elif config.joint_mass == "aggregate":
             self._mean_mass = _mean_masses(trie)
 
-        self._weights = np.empty(len(self._keys), np.float32)
-        for depth in range(1, int(trie.common.max()) + 1):
-            level = slice(bounds[depth - 1], bounds[depth])
+        self._weights = np.empty(count, np.float32)
+        for depth, level in enumerate(levels[1:], start=1):
             self._weights[level] = self._weigh_level(depth, level, math.log(max(vocab_size, 2)))
 
     def __call__(self, rows: np.ndarray, width: int) -> np.ndarray:

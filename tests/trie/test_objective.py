@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten
 
-from mlx_triple import ARCHITECTURES, build_model
+from mlx_triple import ARCHITECTURES, UserError, build_model
 from mlx_triple.training.loop import Trainer
 from mlx_triple.training.recipe import Recipe
 from mlx_triple.trie import suffixes
@@ -167,3 +167,11 @@ def test_memory_does_not_grow_with_the_group(monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
+
+
+def test_refusals(monkeypatch):
+    with pytest.raises(UserError, match="it has no events"):
+        make([np.arange(4)])
+    monkeypatch.setattr("mlx_triple.trie.weights.BYTES_PER_NODE", 2**50)
+    with pytest.raises(UserError, match="remove the duplicates"):
+        make()
