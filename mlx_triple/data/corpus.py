@@ -11,6 +11,7 @@ from mlx_triple.errors import UserError
 
 from .batches import eval_batches
 from .config import DataConfig
+from .fingerprints import changes, fingerprint
 from .readers import Progress
 from .sources import Source, find_sources
 from .store import Store, open_store
@@ -28,24 +29,32 @@ class Corpus(NamedTuple):
 
     def check_unchanged(self, saved: Mapping[str, str]) -> None:
         """Refuse data that differs from the `fingerprints` of an earlier start, naming the files."""
-        now = self.fingerprints
-        if list(saved.values()) == list(now.values()):
-            return
-        changes = [f"{name} has changed" for name in saved if name in now and now[name] != saved[name]]
-        changes += [f"{name} is gone" for name in saved if name not in now]
-        changes += [f"{name} is new" for name in now if name not in saved]
-        detail = "; ".join(changes[:5]) or "the files come in another order"
-        raise UserError(f"the data is not what this run was trained on: {detail}")
+        _check_unchanged(saved, self.fingerprints)
+
+
+def _check_unchanged(saved: Mapping[str, str], now: Mapping[str, str]) -> None:
+    if changed := changes(saved, now):
+        raise UserError(f"the data is not what this run was trained on: {changed}")
 
 
 def prepare_corpus(
-    config: DataConfig, tokenizer: Tokenizer, seq_len: int, progress: Progress | None = None
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    seq_len: int,
+    progress: Progress | None = None,
+    unchanged: Mapping[str, str] | None = None,
 ) -> Corpus:
-    """Tokenize the data, or find it in the cache, and set validation data apart."""
+    """Tokenize the data, or find it in the cache, and set validation data apart.
+
+    Data that differs from `unchanged`, the fingerprints of an earlier start, is refused before tokenizing.
+    """
     named_val = _split_of(find_sources(config.val_data, config.encoding), "valid") if config.val_data else []
     found = find_sources(config.data, config.encoding)
     val_sources = named_val or found["valid"]
-    store = open_store(_without(found["train"], val_sources), tokenizer, config.mask_prompt, progress)
+    train_sources = _without(found["train"], val_sources)
+    if unchanged is not None:
+        _check_unchanged(unchanged, fingerprint(train_sources) | fingerprint(val_sources))
+    store = open_store(train_sources, tokenizer, config.mask_prompt, progress)
     if config.mask_prompt and not store.chats:
         raise UserError(
             "--mask-prompt needs 'messages' or 'prompt' and 'completion' rows, and the data has none"

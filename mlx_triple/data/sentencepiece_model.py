@@ -37,10 +37,10 @@ def convert(content: bytes) -> tuple[Definition, dict[str, Any]]:
         splits.append(pre_tokenizers.Split(Regex(word_start), "merged_with_next"))
     engine.pre_tokenizer = pre_tokenizers.Sequence(splits)
 
-    # mlx-lm recognises exactly these steps, and then streams text in linear time.
+    # mlx-lm recognises exactly these steps, and then streams text in linear time. A step that strips the
+    # dummy prefix would also strip the space that a continuation begins with.
     steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
-    dummy_prefix = [decoders.Strip(" ", left=1)] if proto.normalizer_spec.add_dummy_prefix else []
-    engine.decoder = decoders.Sequence(steps + dummy_prefix)
+    engine.decoder = decoders.Sequence(steps)
     engine.add_special_tokens(specials)
 
     roles = {"bos_token": spec.bos_piece, "eos_token": spec.eos_piece, "pad_token": spec.pad_piece}

@@ -99,11 +99,11 @@ def _folder(folder: Path) -> dict[str, list[Path]]:
     by_split = defaultdict(list)
     for file in files:
         if _IN_FOLDERS.search(file.name):
-            named = _SPLIT.match(file.relative_to(folder).parts[0])
+            named = next(filter(None, map(_SPLIT.match, file.relative_to(folder).parts)), None)
             by_split[named[1].lower() if named else ""].append(file)
     if not by_split:
         raise UserError(f"{folder} holds no .txt, .md, .jsonl or .parquet files; name other files one by one")
-    if "train" in by_split:
+    if "train" in by_split and by_split.keys() & {"val", "test"}:
         splits = {"train": by_split["train"], "valid": by_split["val"]}
     else:
         splits = {"train": sorted(file for group in by_split.values() for file in group)}

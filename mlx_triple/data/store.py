@@ -8,7 +8,6 @@ import errno
 import hashlib
 import json
 import logging
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from mlx_triple.paths import cache_dir
 from mlx_triple.storage import sync, write_json
 
 from .encoder import encode_documents
+from .fingerprints import changes, fingerprint
 from .readers import Progress, Reader
 from .sources import Source, empty_error
 from .tokenizer import Tokenizer
@@ -28,8 +28,6 @@ from .tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 FORMAT = 1  # raise it whenever the same files would give other codes
-# A file's times prove nothing while it is younger than the coarsest file system clock.
-SETTLED_NANOSECONDS = 2_000_000_000
 
 
 class Store(NamedTuple):
@@ -59,25 +57,18 @@ def open_store(
         logger.info("Waiting for another process that is tokenizing the same data.")
         lock.acquire()
     try:
-        saved = _read_manifest(folder, dtype)
-        settled_before = time.time_ns() - SETTLED_NANOSECONDS
-        stamps = [_stamp(source) for source in sources]
-        digests = [
-            saved["digests"][index] if saved and saved["stamps"][index] == stamp else _digest(source)
-            for index, (source, stamp) in enumerate(zip(sources, stamps, strict=True))
-        ]
-        template = tokenizer.template.source
-        if saved and saved["digests"] == digests and saved["template"] in (None, template):
-            manifest = dict(saved)
-        else:
-            saved = None
+        manifest = _read_manifest(folder, dtype)
+        digests, template = fingerprint(sources), tokenizer.template.source
+        # A run keeps no template unless it has chats, and must find its entry again without one.
+        if (
+            not manifest
+            or manifest["digests"] != [*digests.values()]
+            or manifest["template"] not in (None, template)
+        ):
             manifest = _build(folder, dtype, sources, tokenizer, mask_prompt, progress)
-            manifest |= {"digests": digests, "template": template if manifest["chats"] else None}
-            for source, stamp, digest in zip(sources, stamps, digests, strict=True):
-                if _stamp(source) != stamp and _digest(source) != digest:
-                    raise UserError(f"{source.name} changed while it was being read; try again")
-        manifest["stamps"] = [stamp if stamp[0] < settled_before else None for stamp in stamps]
-        if manifest != saved:
+            manifest |= {"digests": [*digests.values()], "template": template if manifest["chats"] else None}
+            if changed := changes(digests, fingerprint(sources)):
+                raise UserError(f"the data changed while it was being read: {changed}")
             write_json(folder / "manifest.json", manifest)
         return Store(
             # Plain arrays over the same mapping are much quicker to slice.
@@ -85,21 +76,10 @@ def open_store(
             np.asarray(np.memmap(folder / "bounds", "<i8", "r")),
             manifest["chats"],
             manifest["text_bytes"] / manifest["token_bytes"] if manifest["token_bytes"] else 1.0,
-            {source.name: digest for source, digest in zip(sources, digests, strict=True)},
+            digests,
         )
     finally:
         lock.release()
-
-
-def _stamp(source: Source) -> list[int]:
-    """Changes whenever the content does, even if the modification time is put back."""
-    status = source.path.stat()
-    return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]
-
-
-def _digest(source: Source) -> str:
-    with source.path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _read_manifest(folder: Path, dtype: np.dtype) -> dict[str, Any] | None:

@@ -90,8 +90,9 @@ class Tokenizer:
         return results
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids` without special tokens. Invalid bytes become U+FFFD."""
-        return self._engine.decode([int(token) for token in ids], skip_special_tokens=True)
+        """The inverse of `encode`. Special tokens are left out, and invalid bytes become U+FFFD."""
+        text = self._engine.decode([int(token) for token in ids], skip_special_tokens=True)
+        return text.removeprefix(" ") if self._adds_space else text
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text, which may be part of a character. Special tokens add nothing."""
@@ -120,6 +121,10 @@ class Tokenizer:
         if self.chat:
             settings |= {"chat_template": self.template.source, "trained_on_chats": True}
         tokenizer_files.write(Path(folder), self._definition, settings)
+
+    @cached_property
+    def _adds_space(self) -> bool:
+        return self._engine.decode(self.encode("a")).startswith(" ")
 
     @cached_property
     def _token_bytes(self) -> list[bytes]:
