@@ -12,6 +12,7 @@ import mlx.core as mx
 Platform = Literal["metal", "cuda"]
 Launcher = Callable[..., list[mx.array]]
 
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 # A macro cannot tell a threadgroup array, which CUDA calls __shared__, from a pointer to one, which CUDA
 # leaves unmarked. The other address spaces are words that CUDA's own headers use.
 _POINTER_SPACE = re.compile(r"\b(?:device|constant|thread|threadgroup)\s+(?=[\w\s:<>]*[*&])")
@@ -27,9 +28,14 @@ def read_text(file: str) -> str:
     return resources.files("mlx_triple.metal_kernels").joinpath(file).read_text(encoding="utf-8")
 
 
+def without_comments(text: str) -> str:
+    """Every line keeps its number."""
+    return _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n") or " ", text)
+
+
 def to_cuda(text: str) -> str:
     """Metal text with its address spaces in CUDA's spelling. The prelude supplies the rest."""
-    text = _POINTER_SPACE.sub("", text)
+    text = _POINTER_SPACE.sub("", without_comments(text))
     return _SHARED_ARRAY.sub("__shared__", _CONSTANT_VALUE.sub("constexpr ", text))
 
 

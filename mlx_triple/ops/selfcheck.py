@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import platform
+import shutil
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,8 @@ TOLERANCE = 1e-2
 HALF_TOLERANCE = 4e-2
 # An array that is zero in exact arithmetic holds only rounding noise, which must not count as its scale.
 SMALLEST_SCALE = 1e-3
+
+RECORDS = "kernel-checks"
 
 
 class Probe(NamedTuple):
@@ -59,6 +62,10 @@ class FusedOp:
 
     def __post_init__(self) -> None:
         OPS[self.name] = self
+
+    def typical_in(self, dtype: mx.Dtype) -> Variant:
+        """The typical variant, for arrays of another type."""
+        return tuple(dtype if isinstance(value, mx.Dtype) else value for value in self.typical)
 
 
 class Verdict(NamedTuple):
@@ -147,21 +154,23 @@ def _record(op: FusedOp, variant: Variant) -> Path:
         Path(launch_code).read_bytes() if launch_code else None,
     ]
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-    return cache_dir() / "kernel-checks" / f"{op.name}-{digest}.json"
+    return cache_dir() / RECORDS / f"{op.name}-{digest}.json"
 
 
-def check(op: FusedOp, variant: Variant, *, fresh: bool = False) -> Verdict:
-    """The remembered verdict, or a new one. `fresh` replaces what is remembered."""
+def check(op: FusedOp, variant: Variant) -> Verdict:
+    """The remembered verdict, or a new one. A cache that cannot be read or written only costs time."""
     record = _record(op, variant)
-    if not fresh:
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            return Verdict(**json.loads(record.read_bytes()))
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return Verdict(**json.loads(record.read_bytes()))
     verdict = compare(op, variant)
-    with contextlib.suppress(OSError):
-        # A launch can fail for a passing reason, such as memory, so only a comparison is remembered.
-        if verdict.error is None:
-            record.unlink(missing_ok=True)
-        else:
+    # A launch can fail for a passing reason, such as memory, so only a comparison is remembered.
+    if verdict.error is not None:
+        with contextlib.suppress(OSError):
             record.parent.mkdir(parents=True, exist_ok=True)
             record.write_text(json.dumps(verdict._asdict()), encoding="utf-8")
     return verdict
+
+
+def forget() -> None:
+    """Drop every remembered verdict."""
+    shutil.rmtree(cache_dir() / RECORDS, ignore_errors=True)

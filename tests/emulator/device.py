@@ -88,8 +88,10 @@ def _program(generated):
 
 def _runtime():
     """The runtime links the sanitizers but is not instrumented. Old ones crash in a relocatable program."""
-    keep_fast = '#pragma clang attribute push (__attribute__((no_sanitize("address", "undefined"))), apply_to=function)'
-    text = f'{keep_fast}\n#include "runtime.cpp"\n#pragma clang attribute pop\n'
+    text = (
+        '#pragma clang attribute push ([[clang::no_sanitize("address", "undefined")]], apply_to=function)\n'
+        '#include "runtime.cpp"\n#pragma clang attribute pop\n'
+    )
     return toolchain.build(text, *_RUNTIME, *_SANITIZERS, "-no-pie", "-rdynamic", "-ldl")
 
 

@@ -36,6 +36,8 @@ _METAL_NAMES = (
     "access|all|any|array|atomic|cross|distance|filter|fract|length|matrix|mix|normalize|reflect|rotate"
     "|round|sampler|saturate|sign|simd|smoothstep|step|transpose|trunc|vec"
 )
+# On CUDA the body is compiled inside MLX's namespace, where these would hide ours.
+_CUDA_NAMES = "AlignedVector|Shape|Strides|WARP_SIZE|cg|is_aligned|load_vector|store_vector"
 _GLOBAL = re.compile(r"^(?:struct|#define) (\w+)|^(?:\w[\w:<>, ]*[ *&])(\w+)(?:\(| =)", re.MULTILINE)
 
 
@@ -43,7 +45,7 @@ _GLOBAL = re.compile(r"^(?:struct|#define) (\w+)|^(?:\w[\w:<>, ]*[ *&])(\w+)(?:\
 def _taken_names():
     folder = Path(mx.__file__).parent / "include/mlx/backend/metal/kernels"
     preamble = "".join((folder / name).read_text("utf-8") for name in ("utils.h", "defines.h", "bf16.h"))
-    return _globals(preamble) | set(_METAL_NAMES.split("|"))
+    return _globals(preamble) | set(f"{_METAL_NAMES}|{_CUDA_NAMES}".split("|"))
 
 
 def _globals(text):

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlx_triple.ops.launch import without_comments
+
 _KERNEL = re.compile(
     r"```\n(?P<header>.*?)(?:template <(?P<template>[^\n]*)>\n)?"
     r"\[\[kernel\]\] void custom_kernel\w+\(\n(?P<parameters>.*?\]\])\) \{\n(?P<body>.*)\n\}\n"
@@ -15,7 +17,6 @@ _KERNEL = re.compile(
     re.DOTALL,
 )
 _PARAMETER = re.compile(r"\s*(.*) (\w+) \[\[(\w+).*")
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 
 
 class KernelError(Exception):
@@ -83,15 +84,11 @@ def _generate(definition, kinds, template, output_dtypes):
     values = parts["values"].split(", ") if parts["values"] else []
     return Generated(
         definition["name"],
-        _without_comments(parts["header"]),
+        without_comments(parts["header"]),
         tuple((kind, name, value) for (kind, name), value in zip(declared, values, strict=True)),
         tuple(Parameter(*_PARAMETER.match(line).groups()) for line in parts["parameters"].splitlines()),
-        _without_comments(parts["body"]),
+        without_comments(parts["body"]),
     )
-
-
-def _without_comments(text):
-    return _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n") or " ", text)
 
 
 def _printed(action):

@@ -174,10 +174,14 @@ METAL_FUNC bool simd_all(bool x, LINE) { return WAIT(Min, x, emulator::Unsigned)
 
 using namespace metal;
 
+// A kernel may use these names.
 #undef VECTOR
+#undef VECTORS
 #undef UNARY
 #undef LINE
 #undef WAIT
 #undef MOVE
+#undef MOVES
 #undef FOLD
+#undef FOLDS
 #undef ORDERED

@@ -22,6 +22,16 @@ def emulator():
         yield device
 
 
+@pytest.fixture(scope="session")
+def nvrtc():
+    """The module that compiles launches for an NVIDIA GPU, which need not be present."""
+    from . import nvrtc
+
+    if not nvrtc.toolkit():
+        pytest.skip("the CUDA compile check needs the NVIDIA packages of the test extra")
+    return nvrtc
+
+
 @pytest.fixture
 def kernels(request):
     """Ops run their kernels, on the GPU if there is one and otherwise in the emulator.

@@ -1,0 +1,119 @@
+"""What this machine runs on, and whether each kernel works here and how fast."""
+
+import functools
+import platform
+import shutil
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any, Literal
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from . import blas
+from .ops import dispatch, launch, selfcheck
+from .ops.selfcheck import FusedOp, Probe
+
+_BLAS_ADVICE = {
+    "missing": "OpenBLAS is not installed, and the BLAS in MLX's wheel is 20 to 70 times slower. "
+    "On Debian or Ubuntu: sudo apt install libopenblas0-pthread",
+    "too-late": "MLX was imported before mlx_triple, so it uses its own slow BLAS. Import mlx_triple first.",
+}
+
+
+@dataclass
+class KernelReport:
+    """Errors are relative to the plain path. Times are of one forward and backward pass of `workload`."""
+
+    name: str
+    workload: str
+    status: Literal["ok", "failed", "no GPU"]
+    plain_ms: float
+    kernel_ms: float | None = None
+    speedup: float | None = None
+    error: float | None = None
+    bfloat16_error: float | None = None
+    problem: str | None = None
+
+
+@dataclass
+class Report:
+    device: str
+    backend: str
+    blas: str
+    versions: dict[str, str]
+    kernels: list[KernelReport]
+    advice: list[str]
+
+
+def examine() -> Report:
+    """Check every kernel afresh. Remembered verdicts are dropped, so that later runs check again too."""
+    backend = dispatch.backend()
+    selfcheck.forget()
+    kernels = [_examine_op(op) for _, op in sorted(selfcheck.OPS.items())]
+    advice = [
+        f"The {k.name} kernel {k.problem}. A model that needs it trains correctly on the slower plain path."
+        for k in kernels
+        if k.problem
+    ]
+    if launch.platform():
+        if backend == "plain":
+            advice.append("MLX_TRIPLE_BACKEND=plain keeps models off the kernels.")
+    else:
+        if blas.preload() in _BLAS_ADVICE:
+            advice.append(_BLAS_ADVICE[blas.preload()])
+        if shutil.which("nvidia-smi"):
+            advice.append("There is an NVIDIA driver, but MLX is not using a GPU. See docs/install.md.")
+    return Report(
+        device=f"{mx.device_info().get('device_name', platform.machine())} ({mx.default_device().type.name})",
+        backend="plain" if any(k.problem for k in kernels) else backend,
+        blas=blas.preload(),
+        versions={
+            **{name: metadata.version(name) for name in ("mlx-triple", "mlx", "mlx-lm")},
+            "python": platform.python_version(),
+            "os": platform.platform(terse=True),
+        },
+        kernels=kernels,
+        advice=advice,
+    )
+
+
+def _examine_op(op: FusedOp) -> KernelReport:
+    work = op.workload()
+    mx.eval(work.arrays)
+    report = functools.partial(KernelReport, op.name, work.name)
+    if not launch.platform():
+        return report("no GPU", *_milliseconds([_training_pass(work, op.plain)], rounds=3))
+
+    full, half = selfcheck.check(op, op.typical), selfcheck.check(op, op.typical_in(mx.bfloat16))
+    problem = full.problem or half.problem
+    # Compiled, as in training: that is the plain path at its best.
+    paths = [op.plain] if problem else [op.plain, op.fused]
+    times = _milliseconds([_training_pass(work, path, compiled=True) for path in paths], rounds=15)
+    if problem:
+        return report("failed", times[0], error=full.error, bfloat16_error=half.error, problem=problem)
+    return report("ok", times[0], times[1], times[0] / times[1], full.error, half.error)
+
+
+def _training_pass(work: Probe, path: Callable[..., Any], *, compiled: bool = False) -> Callable[[], Any]:
+    def loss(arrays: list[mx.array]) -> mx.array:
+        output = next(iter(dict(tree_flatten([work.call(path, *arrays)])).values()))
+        return output.square().sum()
+
+    gradients = mx.compile(mx.grad(loss)) if compiled else mx.grad(loss)
+    return functools.partial(gradients, list(work.arrays))
+
+
+def _milliseconds(passes: list[Callable[[], Any]], rounds: int) -> list[float]:
+    """The median time of each pass. They take turns, and a first round warms up."""
+
+    def timed(run: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        mx.eval(run())
+        return (time.perf_counter() - start) * 1000
+
+    times = [[timed(run) for run in passes] for _ in range(1 + rounds)]
+    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
