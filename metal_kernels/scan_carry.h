@@ -82,12 +82,13 @@ struct Link {
   Gains gains;
 };
 
-// Chunks follow one another, so a carry is bound by the latency of its loads. It issues this many records' at once.
+// A carry is serial and bound by the latency of its loads, so it loads this many records at once.
 constant constexpr int LINKS = 8;
 
 // The links of `chunk` and of the next `reach` chunks in the given direction, as far as LINKS.
 template <int ROWS, int COLUMNS, int DIRECTION>
-METAL_FUNC void load_links(thread Link* links, const device float* records, Cell cell, size_t chunk, int reach) {
+METAL_FUNC void load_links(
+    thread Link* links, const device float* records, Cell cell, size_t chunk, int reach) {
 #pragma unroll
   for (int n = 0; n < LINKS; ++n) {
     links[n].memory = 0.0f;
@@ -131,9 +132,9 @@ METAL_FUNC void carry(
   }
 }
 
-// From the final state's gradients (e, d), write those of the state that leaves each chunk. E is linear in D u,
-// so each lane carries its own column's share, and the team sums the shares off the serial path, in `shares`:
-// LINKS lines of COLUMNS + 1.
+// From the final state's gradients (e, d), write those of the state that leaves each chunk. E is linear in D
+// u, so each lane carries its own column's share, and the team sums the shares off the serial path, in
+// `shares`: LINKS lines of COLUMNS + 1.
 template <int S, int ROWS, int COLUMNS, int AREA>
 METAL_FUNC void carry_back(
     const device float* records,

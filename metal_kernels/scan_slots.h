@@ -8,8 +8,8 @@ METAL_FUNC float4 max_tile(float4 u, float4 v) {
   return float4(metal::max(u.x, v.x), metal::max(u.y, v.y), metal::max(u.z, v.z), metal::max(u.w, v.w));
 }
 
-// The largest slot logit and the reciprocal of the softmax's sum, for every token of the chunk. A lane takes the
-// tiles that it took in stage_gates, so it reads only its own `lives`.
+// The largest slot logit and the reciprocal of the softmax's sum, for every token of the chunk. A lane takes
+// the tiles that it took in stage_gates, so it reads only its own `lives`.
 template <int S, int M, int LANES, typename Values, typename Biases>
 METAL_FUNC void stage_softmax(
     Values x,
@@ -44,11 +44,17 @@ METAL_FUNC float4 slot_share(Tile tile, float4 logit, float4 peak, float4 scale)
   return where_live(tile, exp_tile(logit - peak) * scale);
 }
 
-// A record's matrix has a row for each feature: the slots of L, then those of R. R does not depend on s, so its
-// half of u is zero.
+// A record's matrix has a row for each feature: the slots of L, then those of R. R does not depend on s, so
+// its half of u is zero.
 template <int LANES, int BLOCK>
 METAL_FUNC void store_slot_record(
-    device float* records, Team team, int lane, thread float* l_row, thread float* r_row, float element, Gains gains) {
+    device float* records,
+    Team team,
+    int lane,
+    thread float* l_row,
+    thread float* r_row,
+    float element,
+    Gains gains) {
   constexpr int COLUMNS = 2 * BLOCK;
   device float* record = records + team.chunk * Record<LANES, COLUMNS>::SIZE;
   const int start = lane / BLOCK * BLOCK * COLUMNS + lane % BLOCK;

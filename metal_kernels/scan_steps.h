@@ -1,5 +1,6 @@
 // The recurrences over one tile. A lane keeps one line (a row or a column) of a memory in registers. What
-// multiplies the whole line is its `own`; what varies along the line comes from its team's threadgroup memory.
+// multiplies the whole line is its `own`; what varies along the line comes from its team's threadgroup
+// memory.
 
 // value <- keep value + add, token by token. Returns the value before each token.
 METAL_FUNC float4 recur(thread float& value, float4 keep, float4 add) {
@@ -112,8 +113,9 @@ METAL_FUNC float4 state_gate_term(float4 take, float4 e, float4 key, float4 a) {
   return take * (1.0f - take) * e * (key - a);
 }
 
-// `overlap` runs back through the chunk as this lane's part of gamma <D, P before the token>: it gains what each
-// token `read` from the memory and loses what it wrote. `offered` is value . dvalue before the gate scales it.
+// `overlap` runs back through the chunk as this lane's part of gamma <D, P before the token>: it gains what
+// each token `read` from the memory and loses what it wrote. `offered` is value . dvalue before the gate
+// scales it.
 METAL_FUNC float4 memory_gate_term(thread float& overlap, float4 take, float4 read, float4 offered) {
   const float4 change = read - take * offered;
   const float4 before = recur_back(overlap, float4(1.0f), change) + change;

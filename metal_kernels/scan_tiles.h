@@ -147,7 +147,10 @@ METAL_FUNC void sync_teams() {
 // Metal's fast tanh overflows to NaN.
 METAL_FUNC float4 squash(float4 v) {
   return float4(
-      metal::precise::tanh(v.x), metal::precise::tanh(v.y), metal::precise::tanh(v.z), metal::precise::tanh(v.w));
+      metal::precise::tanh(v.x),
+      metal::precise::tanh(v.y),
+      metal::precise::tanh(v.z),
+      metal::precise::tanh(v.w));
 }
 
 // 1 - sigmoid(logit), the share of new input that a gate takes, without overflow or cancellation.

@@ -1,14 +1,15 @@
-// The slot scan: the triple scan's s, with two M x S memories in place of P. With g = softmax(x + gate_bias) over
-// the M slots, weight = (1 - gamma) g and key = s before the token:
+// The slot scan: the triple scan's s, with two M x S memories in place of P. With g = softmax(x + gate_bias)
+// over the M slots, weight = (1 - gamma) g and key = s before the token:
 //
 //     L <- gamma L + weight (x) key      R <- gamma R + weight (x) b      y = (L l) (R r)
 //
-// Lane n holds element n of every vector. The memories are cut into square blocks, and the lane holds one slot's
-// row of one block, so every lane has the same work at any S. Below, p = L l and q = R r. The passes are those
-// of the triple scan; the carry sees one S x 2 BLOCK matrix, L beside R, of which only L depends on s.
+// Lane n holds element n of every vector. The memories are cut into square blocks, and the lane holds one
+// slot's row of one block, so every lane has the same work at any S. Below, p = L l and q = R r. The passes
+// are those of the triple scan; the carry sees one S x 2 BLOCK matrix, L beside R, of which only L depends on
+// s.
 //
-// Template values: S; M; BLOCK, which is M rounded up; LANES, which is S rounded up to whole blocks; TEAMS in a
-// threadgroup; TILES in the longest chunk.
+// Template values: S; M; BLOCK, which is M rounded up; LANES, which is S rounded up to whole blocks; TEAMS in
+// a threadgroup; TILES in the longest chunk.
 
 const Plan plan = read_plan(sizes);
 constexpr int COLUMNS = 2 * BLOCK;

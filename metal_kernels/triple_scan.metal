@@ -2,9 +2,9 @@
 //
 //     P <- gamma P + s (x) (1 - gamma) b      s <- lambda s + (1 - lambda) a      y = r (l P)
 //
-// Below, key = s before the token, value = (1 - gamma) b and g = dy r. Lane n holds element n of every vector and
-// column n of P, so the readout needs no sum across lanes. Each direction has three passes: summarise each
-// chunk, carry across chunks, replay each chunk. A sequence of one chunk needs only the replay.
+// Below, key = s before the token, value = (1 - gamma) b and g = dy r. Lane n holds element n of every vector
+// and column n of P, so the readout needs no sum across lanes. Each direction has three passes: summarise
+// each chunk, carry across chunks, replay each chunk. A sequence of one chunk needs only the replay.
 //
 // Template values: S; LANES, which is S rounded up; TEAMS in a threadgroup; TILES in the longest chunk.
 
@@ -33,7 +33,15 @@ threadgroup float shares[TEAMS * LINKS * (LANES + 1)];
 const float e = ds_in[cell.sequence * S + cell.row];
 const float d = dp_in[cell.sequence * (S * S) + element];
 carry_back<S, LANES, LANES, S * S>(
-    records, plan, cell, real, e, real ? d : 0.0f, ds_out, dp_out + element, shares + seat * LINKS * (LANES + 1));
+    records,
+    plan,
+    cell,
+    real,
+    e,
+    real ? d : 0.0f,
+    ds_out,
+    dp_out + element,
+    shares + seat * LINKS * (LANES + 1));
 #endif
 
 #else

@@ -83,7 +83,7 @@ def longest_chunk(size: int, slots: int | None) -> int:
 def chunk_length(tokens: int, size: int, slots: int | None) -> int:
     """About the square root of the length, which balances the serial steps within chunks and across them.
 
-    It does not depend on the batch, so a row's result does not depend on its neighbours in any bit.
+    It ignores the batch, so that a row gets the same bits alone as among others.
     """
     longest = longest_chunk(size, slots)
     if tokens <= longest:
@@ -105,7 +105,15 @@ def _geometry(teams: int, lanes: int, template: list[tuple[str, Any]]) -> dict[s
 class _Scan:
     """The launches for one shape of call, worked out once because decoding repeats a shape."""
 
-    def __init__(self, shape: Shape, slots: int | None, masked: bool, stateful: bool) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: mx.Dtype,
+        bias_dtype: mx.Dtype,
+        slots: int | None,
+        masked: bool,
+        stateful: bool,
+    ) -> None:
         batch, tokens, heads, width = shape
         gates = gate_count(slots)
         size = (width - gates) // 4
@@ -118,15 +126,16 @@ class _Scan:
         template = [("S", size), ("LANES", lanes)]
         if slots is not None:
             template += [("M", slots), ("BLOCK", _block(slots))]
-        tiles = longest_chunk(size, slots) // TILE
-        self.by_chunk = _geometry(batch * chunks * heads, lanes, [*template, ("TILES", tiles)])
+        # The text deduces the types, but CUDA tells compiled kernels apart by their template values.
+        own = [("TILES", longest_chunk(size, slots) // TILE), ("Input", dtype), ("Bias", bias_dtype)]
+        self.by_chunk = _geometry(batch * chunks * heads, lanes, [*template, *own])
         self.by_row = _geometry(batch * heads * size, columns, template)
 
-        self.y_shape = (batch, tokens, heads, slots or size)
+        self.y_shape: Shape = (batch, tokens, heads, slots or size)
         self.state_shapes = [(batch, heads, *part) for part in state_shapes(size, slots)]
         self.entry_shapes = [(batch, heads, chunks, *part) for part in state_shapes(size, slots)]
         # Record in scan_carry.h.
-        self.records_shape = (batch, heads, chunks, lanes * columns + lanes + columns + 8)
+        self.records_shape: Shape = (batch, heads, chunks, lanes * columns + lanes + columns + 8)
         self.scratch_shapes = [] if slots is None else [(batch, tokens, heads, 2 * slots)]
         self.bias_parts_shape = (batch * chunks, heads, gates)
 
@@ -211,7 +220,9 @@ def scan(
     affordable = MAX_WORK // (batch * heads * _lanes(size, slots) ** 2)
     limit = max(longest_chunk(size, slots), min(MAX_TOKENS, affordable))
     if tokens <= limit:
-        return _scan_for(x.shape, slots, mask is not None, state is not None)(x, gate_bias, state, mask)
+        bias_dtype = mx.float32 if gate_bias is None else gate_bias.dtype
+        launches = _scan_for(x.shape, x.dtype, bias_dtype, slots, mask is not None, state is not None)
+        return launches(x, gate_bias, state, mask)
     cuts = list(range(limit, tokens, limit))
     masks = [None] * (len(cuts) + 1) if mask is None else mx.split(mask, cuts, axis=1)
     pieces = []

@@ -71,9 +71,9 @@ def make_case(size, slots, tokens, *, batch=2, heads=3, dtype=mx.float32, bias=T
     return case
 
 
-def assert_close(name, found, expected, tolerance=TOLERANCE):
+def assert_close(name, found, expected, tolerance=TOLERANCE, smallest_scale=SMALLEST_SCALE):
     assert found.shape == expected.shape, name
-    bound = tolerance * max(np.abs(expected).max(), SMALLEST_SCALE) + ROUNDING[found.dtype] * np.abs(expected)
+    bound = tolerance * max(np.abs(expected).max(), smallest_scale) + ROUNDING[found.dtype] * np.abs(expected)
     error = np.abs(as_numpy(found) - expected)
     assert (error <= bound).all(), f"{name} is off by {(error / bound).max():.3g} times the tolerance"
 
@@ -94,7 +94,7 @@ def reference(case):
     return outputs, cotangents, backward([as_numpy(part) for part in cotangents])
 
 
-def check(case, known=None):
+def check(case, known=None, **bounds):
     """Returns the outputs and the gradients, once they have matched the loop's."""
     expected, cotangents, (dx, dbias, *dstate) = known or reference(case)
     arrays = case.arrays()
@@ -103,15 +103,15 @@ def check(case, known=None):
     assert [part.dtype for part in outputs] == [part.dtype for part in cotangents]
     assert [(part.dtype, part.shape) for part in gradients] == [(part.dtype, part.shape) for part in arrays]
     for index, (found, wanted) in enumerate(zip(outputs, expected, strict=True)):
-        assert_close(f"output {index}", found, wanted)
+        assert_close(f"output {index}", found, wanted, **bounds)
 
     # Each part of x has its own scale, so that a small gradient cannot hide behind a large one.
     size = case.size
     edges = [0, size, 2 * size, 3 * size, 4 * size, 4 * size + 1, 4 * size + 2, dx.shape[-1]]
     for index, name in enumerate(["a", "b", "l", "r", "lambda", "gamma", "slots"][: 7 if case.slots else 6]):
         part = slice(edges[index], edges[index + 1])
-        assert_close(f"d{name}", gradients[0][..., part], dx[..., part])
+        assert_close(f"d{name}", gradients[0][..., part], dx[..., part], **bounds)
     others = [*([] if case.bias is None else [dbias]), *(dstate if case.state else [])]
     for index, (found, wanted) in enumerate(zip(gradients[1:], others, strict=True), 1):
-        assert_close(f"gradient {index}", found, wanted)
+        assert_close(f"gradient {index}", found, wanted, **bounds)
     return outputs, gradients

@@ -158,6 +158,23 @@ def test_a_token_moves_nothing_before_it_or_in_another_row(sizes):
     assert not mx.array_equal(before[0, 50], after[0, 50])
 
 
+@pytest.mark.parametrize("scan", SIZES)
+def test_a_kernel_gives_a_row_the_same_bits_alone(kernels, scan):
+    case = make_case(*SIZES[scan], 90, batch=3)
+    x, bias, *state = case.arrays()
+    alone = case.call(x[1:2], bias, *(part[1:2] for part in state))
+    assert _same_bits(alone, [part[1:2] for part in case.run()])
+
+
+@pytest.mark.parametrize("shift", [-4, 0, 6])
+def test_small_inputs_keep_their_relative_accuracy(sizes, shift):
+    """As at initialisation, where every result is far below the usual tolerance's floor."""
+    case = make_case(*sizes, 200, batch=1, state=False)
+    case.x *= 0.01
+    case.bias[:, :2] = shift
+    check(case, smallest_scale=0, tolerance=1e-4)
+
+
 def test_strided_input_and_a_loss_on_y_alone(sizes):
     """As a model calls it: the final state gets no cotangent, and the cotangent of y is a broadcast."""
     case = make_case(*sizes, _several_chunks(sizes), state=False)

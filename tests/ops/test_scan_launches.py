@@ -1,6 +1,7 @@
 """What the scans ask of a GPU: launches, saved memory, bounded work, registers."""
 
 import io
+import itertools
 import math
 import re
 
@@ -9,6 +10,7 @@ import pytest
 
 from mlx_triple import ops
 from mlx_triple.ops import dispatch, launch, scan, scan_kernel, selfcheck
+from tests.emulator import recorder
 
 from .scan_cases import check, make_case
 
@@ -70,6 +72,15 @@ def test_no_shape_compiles_anew(launches, slots):
     assert len({(kernel, repr(arguments["template"])) for kernel, arguments in launches}) == 6
 
 
+@pytest.mark.parametrize("slots", [None, 8])
+def test_template_values_tell_types_apart(launches, slots):
+    case = make_case(16, slots, 100, state=False)
+    for types in itertools.product(scan.FLOATS, repeat=2):
+        mx.grad(lambda *arrays: case.call(*arrays)[0].sum())(*map(mx.array.astype, case.arrays(), types))
+    compiled = {recorder.Launch.of(kernel, **arguments) for kernel, arguments in launches}
+    assert len({(call.kernel, call.template) for call in compiled}) == len(compiled)
+
+
 @pytest.mark.parametrize("size", [8, 16, 24, 32, 64])
 @pytest.mark.parametrize("slots", [None, 8])
 def test_no_array_is_larger_than_the_input_and_every_lane_works(launches, size, slots):
@@ -100,6 +111,18 @@ def test_a_call_cut_into_several_launches_is_right(kernels, monkeypatch):
 )
 def test_the_self_check_passes_for_a_bfloat16_model(kernels, op, sizes):
     assert selfcheck.compare(op, (mx.bfloat16, mx.bfloat16, *sizes)).problem is None
+
+
+def test_every_pass_compiles_for_cuda_without_spills(nvrtc):
+    variants = [
+        *((scan.TRIPLE_SCAN, (mx.bfloat16, mx.bfloat16, size)) for size in (16, 24, 32)),
+        (scan.TRIPLE_SCAN, (mx.float32, mx.float32, 32)),
+        (scan.SLOT_SCAN, (mx.bfloat16, mx.bfloat16, 32, 8)),
+    ]
+    calls = list(dict.fromkeys(call for op, variant in variants for call in recorder.launches(op, variant)))
+    assert len({call.kernel for call in calls}) == 12
+    for call, usage in zip(calls, nvrtc.compile_launches(calls), strict=True):
+        assert usage.stack_bytes == usage.spill_bytes == 0, (call.kernel.name, call.template)
 
 
 @pytest.mark.parametrize(("size", "slots"), [(65, None), (65, 8), (4, 17)])
