@@ -1,0 +1,93 @@
+"""Each command from start to exit, on a small and a large input."""
+
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+
+from .settings import Settings, progress
+
+SMALL_INPUT_BYTES = 20_000
+
+# {text} is the input file and {out} a new folder. The large input is that share of the settings' large size:
+# a command that runs the model over every byte gets less than one that only tokenizes it.
+COMMANDS: tuple[tuple[str, float | None], ...] = (
+    ("--help", None),
+    ("doctor", None),
+    ("train --data {text} --out {out} --size tiny --iters 20", 1),
+    ("info {run}", None),
+    ("eval {run} --data {text}", 1 / 100),
+    ("generate {run} --prompt-file {text} --max-tokens 100 --ignore-eos", 1 / 200),
+    ("tokenizer train --data {text} --out {out} --vocab-size 512", 1 / 10),
+    ("trie stats --data {text} --depth 16", 1 / 10),
+    ("recall --seeds 7 --iters 5", None),
+    ("profile --seq-lens 64", None),
+)
+
+
+def write_text(path: Path, size: int) -> None:
+    """About `size` bytes of the Python reference's words in a seeded order, which needs no corpus."""
+    words = np.array(" ".join(topics.values()).encode("ascii", "ignore").split(), dtype=object)
+    rng = np.random.default_rng(0)
+    with path.open("wb") as file:
+        while file.tell() < size:
+            lines = b"".join(b" ".join(line) + b"\n" for line in rng.choice(words, (10_000, 12)))
+            file.write(lines[: size - file.tell()])
+
+
+def _seconds(template: str, folder: Path, **paths: Path) -> float:
+    paths = {"run": folder / "run", "out": Path(tempfile.mkdtemp(dir=folder)) / "out", **paths}
+    command = [
+        sys.executable,
+        "-m",
+        "mlx_triple.cli",
+        *(word.format(**paths) for word in shlex.split(template)),
+    ]
+    environment = {**os.environ, "MLX_TRIPLE_CACHE": str(folder / "cache")}
+    started = time.perf_counter()
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"`mlx-triple {template}` failed:\n{done.stderr[-2000:]}")
+    return time.perf_counter() - started
+
+
+def run(settings: Settings) -> dict[str, Any]:
+    cases = [
+        (template, size)
+        for template, share in COMMANDS
+        for size in (
+            [None] if share is None else [SMALL_INPUT_BYTES, int(share * settings.large_input_bytes)]
+        )
+    ]
+    seconds: dict[tuple[str, int | None], list[float]] = {case: [] for case in cases}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        texts = {size: folder / f"{size}.txt" for _, size in cases if size}
+        for size, path in texts.items():
+            write_text(path, size)
+        _seconds("train --out {run} --size tiny --iters 1", folder)
+        for _ in range(settings.command_repeats):
+            for template, size in seconds:
+                progress(f"commands: {template}" + (f", {size:,} bytes" if size else ""))
+                seconds[template, size].append(
+                    _seconds(template, folder, **({"text": texts[size]} if size else {}))
+                )
+    rows = [
+        {
+            "command": template.format(text="FILE", out="DIR", run="RUN"),
+            "input_bytes": size,
+            "first_seconds": times[0],
+            "median_seconds": statistics.median(times),
+            "spread": (max(times) - min(times)) / statistics.median(times),
+        }
+        for (template, size), times in seconds.items()
+    ]
+    return {"repeats": settings.command_repeats, "rows": rows}

@@ -1,0 +1,92 @@
+import mlx.core as mx
+import pytest
+
+from mlx_triple import ops, profiling, timing
+from mlx_triple.models.config import make_config
+from mlx_triple.models.model import LanguageModel
+from mlx_triple.profiling import DECODE_STEPS, Workload
+from mlx_triple.training.loop import Trainer
+
+SHAPE = {"d_model": 16, "layers": 1, "heads": 2, "state_dim": 4}
+FLAGS = ["--d-model", 16, "--layers", 1, "--heads", 2, "--state-dim", 4, "--repeats", 1]
+
+
+@pytest.fixture(autouse=True)
+def _briefly(monkeypatch):
+    monkeypatch.setattr(timing, "SAMPLE_SECONDS", 0)
+    monkeypatch.setattr(timing.gc, "collect", lambda: 0)
+    mx.disable_compile()
+    yield
+    mx.enable_compile()
+
+
+@pytest.mark.parametrize("mode", profiling.MODES)
+def test_a_row_for_each_model_and_length_even_past_the_default_position_table(cli, mode):
+    archs = ["--arch", "transformer", "--arch", "triple"]
+    rows = cli("profile", *archs, "--seq-lens", "8,150", "--mode", mode, *FLAGS, "--json").json
+    expected = [(arch, length, mode) for length in (8, 150) for arch in ("transformer", "triple")]
+    assert [(row["arch"], row["seq_len"], row["mode"]) for row in rows] == expected
+    assert all(row["peak_memory_bytes"] >= 4 * row["parameters"] for row in rows)
+    assert {row["backend"] for row in rows} == {ops.backend()}
+    assert rows[2]["ratio"] == 1
+    assert rows[3]["ratio"] == pytest.approx(rows[3]["tokens_per_second"] / rows[2]["tokens_per_second"])
+    if mode == "decode":
+        assert rows[1]["cache_bytes"] == rows[3]["cache_bytes"] > 0
+
+
+def test_the_table_and_the_plot(cli, tmp_path):
+    result = cli("profile", "--seq-lens", "8,16", "--dtype", "bfloat16", "--plot", tmp_path / "a.png", *FLAGS)
+    assert result.code == 0, result.err
+    assert [line.split()[0] for line in result.out.splitlines()] == ["model", *profiling.DEFAULT_ARCHS * 2]
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_train_mode_takes_real_steps(monkeypatch):
+    steps = []
+    run = Trainer.run
+    monkeypatch.setattr(Trainer, "run", lambda *args: (steps.append(step) for step in run(*args)))
+    list(profiling.profile(["triple-latent"], [8], ["train"], batch_size=3, repeats=2, **SHAPE))
+    assert [(step.step, step.tokens) for step in steps] == [(1, 24), (2, 24), (3, 24)]
+
+
+def test_decoding_is_prefilled_in_chunks_and_every_sample_starts_from_that_context(monkeypatch):
+    calls = []
+    hidden = LanguageModel.hidden
+
+    def spy(model, tokens, cache):
+        calls.append((cache[-1].offset, tokens.shape[1]))
+        return hidden(model, tokens, cache)
+
+    monkeypatch.setattr(LanguageModel, "hidden", spy)
+    monkeypatch.setattr(profiling, "PREFILL_CHUNK", 100)
+    list(profiling.profile(["transformer"], [130], ["decode"], repeats=2, **SHAPE))
+    assert calls == [(0, 100), (100, 30)] + [(130 + step, 1) for step in range(DECODE_STEPS)] * 3
+
+
+@pytest.mark.parametrize("mode", ["forward", "train"])  # a decode peak leaves out the prefill
+@pytest.mark.parametrize("arch", profiling.DEFAULT_ARCHS)
+def test_the_memory_check_refuses_nothing_that_would_fit(arch, mode):
+    entry = make_config(arch, **SHAPE), Workload(mode, 200, 2)
+    assert profiling.least_memory(*entry) <= profiling.compare([entry], 1)[0].peak_memory_bytes
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--arch", "triple", "--arch", "tripel"], "unknown architecture 'tripel'"),
+        (["--mode", "backward"], "unknown mode 'backward'"),
+        (["--seq-lens", "64,0"], "--seq-lens takes whole numbers"),
+        (["--batch-size", "0"], "batch size must be 1 or more"),
+        (["--repeats", "0"], "repeats must be 1 or more"),
+        (["--dtype", "int8"], "unknown dtype"),
+        (["--optimizer", "sgd"], "optimizer"),
+        (["--d-model", "30"], "not divisible"),
+        (["--plot", "speed.txt"], "cannot write a plot"),
+        (["--seq-lens", "64,10000000000"], "GB are available"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_work(cli, monkeypatch, flags, message):
+    monkeypatch.delattr(profiling, "compare")
+    result = cli("profile", *flags)
+    assert (result.code, result.out) == (1, "")
+    assert message in result.err
