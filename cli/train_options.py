@@ -30,13 +30,7 @@ HELP = {
         "init_from": "Start from this run's weights, shape and tokenizer.",
     },
     "Data": {
-        "data": "A file, a folder, wikitext-2 or minimind; repeatable. Without it: Python's reference text.",
-        "val_data": "Validation data; repeatable. Without it, a share of --data is held out.",
-        "tokenizer": "byte, minimind, a folder with tokenizer.json, a SentencePiece .model or a Hub id.",
-        "encoding": "The encoding of text files.",
-        "mask_prompt": "Score only the replies of chats.",
-        "pack": "Join documents into full windows, or give each row a padded window of its own.",
-        "val_fraction": "The share held out when there is no validation data.",
+        "tokenizer": "byte, minimind, a folder with tokenizer.json, a SentencePiece .model or a Hub id."
     },
     TRAINING_PANEL: {
         "iters": "Updates in the whole run. With --resume, a larger number extends it.",
@@ -78,7 +72,8 @@ def setting_parameters() -> Iterator[inspect.Parameter]:
     hints = {section: typing.get_type_hints(kind) for section, kind in SECTIONS.items()}
     fields = {field.name: field for kind in SECTIONS.values() for field in dataclasses.fields(kind)}
     others = [name for name, section in SECTION_OF.items() if section != "model"]
-    for name in dict.fromkeys([*SHARED, *_PANEL_OF, *others]):
+    first = [*SHARED, *HELP[common.MODEL_PANEL], *(name for name in others if SECTION_OF[name] == "data")]
+    for name in dict.fromkeys([*first, *_PANEL_OF, *others]):
         annotation = SHARED.get(name) or _annotation(fields[name], hints[SECTION_OF[name]][name])
         yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

@@ -33,7 +33,10 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
         raise UserError(f"cannot read the config file {path}: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict | None):
         raise UserError(f"the config file {path} must map names of settings to values")
-    values = {str(name).replace("-", "_"): value for name, value in (values or {}).items()}
+    names = [str(name).replace("-", "_") for name in values or {}]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"{twice[0]} is set twice in {path}")
+    values = dict(zip(names, (values or {}).values(), strict=True))
     check_names({name: None for name in values if name != "out"}, f" in {path}")
     return {name: value if name == "out" else _as_meant(name, value, path) for name, value in values.items()}
 
@@ -47,6 +50,4 @@ def _as_meant(name: str, value: Any, path: Path) -> Any:
             return float(value)
     if "off" in kinds and value is False:
         return "off"
-    if hint == list[str] and not isinstance(value, str | list | None):
-        raise UserError(f"{name} in {path} must be a path or a list of paths, not {value!r}")
     return value

@@ -70,7 +70,7 @@ class RunFolder:
 
     def check_resumable(self) -> None:
         if self.has_begun or not (self.path / SETTINGS).exists():
-            runs.read_config(self.path)
+            runs.model_config(self.path)
         if not (self.path / SETTINGS).exists():
             raise UserError(
                 f"{self.path} holds a model but no training state ({SETTINGS} is missing), so it cannot be "
@@ -143,8 +143,8 @@ class RunFolder:
         runs.set_weights(trainer.model, weights, self.path)
         path = self._optimizer_path(header["step"])
         saved, notes = storage.read_arrays(path)
-        expected = tree_flatten(trainer.optimizer.state)
-        if {name: value.shape for name, value in expected} != {name: saved[name].shape for name in saved}:
+        expected = dict(tree_flatten(trainer.optimizer.state))
+        if {name: expected[name].shape for name in expected} != {name: saved[name].shape for name in saved}:
             raise UserError(f"{path} is damaged: it does not fit the optimizer in {SETTINGS}")
         trainer.optimizer.state = tree_map_with_path(lambda name, _: saved[name], trainer.optimizer.state)
         trainer.step = header["step"]

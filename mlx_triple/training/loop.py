@@ -187,7 +187,9 @@ def _apply(
     optimizer: Optimizer, clip: float, parameters: Tree, state: Tree, gradients: Tree, factor: mx.array
 ) -> tuple[Tree, Tree, mx.array]:
     """The new parameters and optimizer state, and the gradient's norm. The optimizer is left as it was."""
-    norm = mx.sqrt(mx.stack([gradient.square().sum() for _, gradient in tree_flatten(gradients)]).sum())
+    norm = mx.sqrt(
+        mx.stack([gradient.square().sum() for gradient in dict(tree_flatten(gradients)).values()]).sum()
+    )
     if clip:
         shrink = mx.minimum(clip / (norm + 1e-6), 1.0)
         gradients = tree_map(lambda gradient: gradient * shrink, gradients)

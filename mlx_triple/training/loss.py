@@ -1,6 +1,6 @@
 """The weighted vocabulary loss, in slices when the logits would be large."""
 
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
@@ -61,6 +61,6 @@ def _sliced_loss(
         pairs = zip(outputs[1:], primals, strict=True)
         return tuple((cotangents[0] * gradient).astype(primal.dtype) for gradient, primal in pairs)
 
-    loss = loss_and_gradients(hidden, *parameters)[0]
+    loss = cast(Any, loss_and_gradients(hidden, *parameters))[0]
     model.update(outside_blocks)
     return loss

@@ -31,13 +31,13 @@ def device_memory() -> int:
 
 
 def estimate(settings: Settings, processes: int = 1) -> tuple[int, int]:
-    """Bytes that one process needs for the weights with their training state, and for a step's data."""
+    """The bytes that one process holds at its two peaks: in the update, and in the backward pass."""
     model, recipe, options = settings.model, settings.recipe, settings.options
     # Each weight is one multiply-add a token, the tied embedding included.
     one, two = (forward_flops(replace(model, layers=layers), 1) // 2 for layers in (1, 2))
     parameters = one + (model.layers - 1) * (two - one) + (model.max_positions or 0) * model.d_model
-    # The gradient, and the weights and moments of this step and the last.
-    copies = 1 + 2 * (3 if recipe.optimizer == "adamw" else 2)
+    # The weights and their moments. An update holds them twice, beside the gradient.
+    held = 4 * parameters * (3 if recipe.optimizer == "adamw" else 2)
 
     rows, time, itemsize = -(-recipe.batch_size // processes), recipe.seq_len, DTYPES[options.dtype].size
     stream = rows * time * model.d_model * itemsize
@@ -51,20 +51,20 @@ def estimate(settings: Settings, processes: int = 1) -> tuple[int, int]:
     layers = layer + model.layers * stream if options.grad_checkpoint else model.layers * layer
     logits = 2 * itemsize * min(rows * time * model.vocab_size, MAX_LOGITS)
     batches = 16 * options.grad_accumulation_steps * recipe.batch_size * time
-    return 4 * copies * parameters, layers + logits + batches
+    return 2 * held + 4 * parameters, held + layers + logits + batches
 
 
 def check_memory(settings: Settings, processes: int = 1) -> None:
-    (weights, step), available = estimate(settings, processes), device_memory()
-    if weights + step <= available:
-        return
-    if weights > step:
+    (update, backward), available = estimate(settings, processes), device_memory()
+    if update > available:
         advice = "--d-model, --layers or --state-dim"
-    else:
+        advice += ", or --seq-len, which sizes the position table" if settings.model.max_positions else ""
+    elif backward > available:
         advice = "--batch-size (--grad-accumulation-steps makes up for it) or --seq-len"
         advice += "" if settings.options.grad_checkpoint else ", or add --grad-checkpoint"
+    else:
+        return
     raise UserError(
-        f"this run needs at least {(weights + step) / 1e9:,.1f} GB of memory ({weights / 1e9:,.1f} for the "
-        f"weights and optimizer, {step / 1e9:,.1f} for a step) and the device has {available / 1e9:,.1f} GB. "
-        f"Reduce {advice}."
+        f"this run needs at least {max(update, backward) / 1e9:,.1f} GB of memory, and the device has "
+        f"{available / 1e9:,.1f} GB. Reduce {advice}."
     )

@@ -111,9 +111,8 @@ class Tracker:
     def __init__(self, report_to: str, project_name: str, folder: Path, settings: dict[str, Any]) -> None:
         from mlx_lm.tuner import callbacks
 
-        self._callback: Any = callbacks.get_reporting_callbacks(
-            report_to, project_name, str(folder), settings
-        )
+        create: Any = callbacks.get_reporting_callbacks
+        self._callback = create(report_to, project_name, str(folder), settings)
 
     def send(self, row: Row) -> None:
         validation = {key: value for key, value in row.items() if "val_" in key}

@@ -20,13 +20,10 @@ class Peers:
         """The first process's arrays, in place of this one's of the same shapes."""
         if self.size == 1:
             return tree
-
-        def share(array: mx.array) -> mx.array:
-            shared = mx.distributed.all_sum(array if self.leads else mx.zeros_like(array), group=self.group)
-            mx.eval(shared)
-            return shared
-
-        return tree_map(share, tree)
+        own = tree if self.leads else tree_map(mx.zeros_like, tree)
+        shared = tree_map(lambda array: mx.distributed.all_sum(array, group=self.group), own)
+        mx.eval(shared)
+        return shared
 
     def value_of_lead(self, value: Any) -> Any:
         """The first process's `value`, which JSON must be able to hold."""

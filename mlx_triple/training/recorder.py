@@ -68,8 +68,8 @@ class Recorder:
         """Save, unless the last update ruined the weights: the next loss would show that too late."""
         if self.folder.saved_step == self.trainer.step:
             return
-        arrays = tree_flatten([self.trainer.model.parameters(), self.trainer.optimizer.state])
-        if not mx.stack([mx.isfinite(array).all() for _, array in arrays]).all():
+        arrays = dict(tree_flatten([self.trainer.model.parameters(), self.trainer.optimizer.state]))
+        if not mx.stack([mx.isfinite(array).all() for array in arrays.values()]).all():
             raise DivergenceError("a weight", self.trainer.step, self.recipe)
         if self.trainer.step:
             window = next(eval_batches(self.corpus.val, 1, self.recipe.seq_len))

@@ -15,7 +15,6 @@ def choose_prompt(settings: Settings, corpus: Corpus) -> str:
     """The user's prompt, or the start of a line of validation text, which suits a corpus in any language."""
     tokenizer, table = corpus.tokenizer, settings.model.max_positions
     if (prompt := settings.options.sample_prompt) is not None:
-        generation.check_unicode(prompt)
         generation.fit_max_tokens(settings.model, len(tokenizer.encode_prompt(prompt)), None)
         return prompt
     if tokenizer.chat:

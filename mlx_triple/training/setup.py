@@ -123,4 +123,5 @@ def _agree(peers: Peers, settings: Settings, corpus: Corpus, trainer: Trainer) -
         raise UserError(f"process {peers.rank} has other settings, or another tokenizer, than process 0")
     corpus.check_unchanged(fingerprints)
     trainer.model.update(peers.arrays_of_lead(trainer.model.parameters()))
-    trainer.optimizer.state = peers.arrays_of_lead(trainer.optimizer.state)
+    if trainer.step:
+        trainer.optimizer.state = peers.arrays_of_lead(trainer.optimizer.state)

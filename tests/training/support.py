@@ -1,11 +1,15 @@
 """One tiny model and one batch shape for all these tests, because each new graph costs compiler calls."""
 
+import json
+from pathlib import Path
+
 import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
 import mlx_triple
 from mlx_triple.training.batch import Batch, Step
+from mlx_triple.training.events import Observer
 from mlx_triple.training.loop import Trainer
 from mlx_triple.training.recipe import Recipe
 
@@ -62,3 +66,47 @@ def first_gradient(trainer):
 def assert_close(got, expected, tolerance=1e-5):
     assert np.abs(expected).max() > 0
     assert np.abs(got - expected).max() <= tolerance * np.abs(expected).max()
+
+
+TEXT = Path(__file__).parent.parent / "fixtures" / "text.txt"
+TINY = {"arch": "transformer", **SHAPE, "batch_size": 4, "seq_len": TIME, "learning_rate": 1e-2, "data": TEXT}
+
+
+def flags(**settings):
+    """`TINY` and `settings` as a command line. None leaves a setting out."""
+    pairs = ((name.replace("_", "-"), value) for name, value in {**TINY, **settings}.items())
+    return [f"--{name}={value}" for name, value in pairs if value is not None]
+
+
+def weights(folder):
+    return flat(mlx_triple.load(folder)[0].parameters())
+
+
+def assert_same_weights(folder, other):
+    assert_close(weights(folder), weights(other), 0 if ON_CPU else 1e-2)
+
+
+def untimed_rows(folder):
+    """metrics.jsonl, read strictly, without the values that depend on the clock."""
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [{key: value for key, value in row.items() if "second" not in key} for row in rows]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def refusal(result):
+    """The message of a command that failed cleanly."""
+    assert (result.code, result.out) == (1, ""), result.err
+    assert result.err.count("error: ") == 1
+    return result.err
+
+
+class AtStep(Observer):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def stepped(self, step, loss, tokens_per_second):
+        if step == self.step:
+            self.action()

@@ -1,0 +1,79 @@
+import gc
+import json
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+from mlx_triple import ARCHITECTURES, SIZES, UserError
+from mlx_triple.cli.train_options import setting_parameters
+from mlx_triple.training import memory
+from mlx_triple.training.config_file import read_config_file
+from mlx_triple.training.recipe import make_recipe
+from mlx_triple.training.settings import SECTION_OF, Settings, merge, new_settings
+from tests.training.support import SHAPE, flags, make_trainer
+
+FILES = {
+    "a.yaml": "size: small\nlearning-rate: 3e-5\nbatch_size: 7\nrouting: off\npack: false\n",
+    "a.toml": 'size = "small"\nlearning-rate = 3e-5\nbatch_size = 7\nrouting = "off"\npack = false\n',
+    "a.json": '{"size": "small", "learning_rate": 3e-5,\n"batch-size": 7, "routing": "off", "pack": false}',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding, newline", [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_flags_beat_the_file_and_the_file_beats_the_size(name, encoding, newline):
+    Path(name).write_text(FILES[name], encoding=encoding, newline=newline)
+    settings = new_settings(merge(read_config_file(name), {"batch_size": 5, "learning_rate": None}))
+    assert settings.recipe == make_recipe("triple", "small", learning_rate=3e-5, batch_size=5)
+    assert not settings.data.pack
+
+
+def test_the_command_takes_a_file_with_a_folder_and_a_length_that_a_flag_replaces(cli, no_plots):
+    Path("a.yml").write_text("out: here\nepochs: 50\nffn_ratio: 2\n")
+    assert cli("train", "--config=a.yml", *flags(iters=1), "--json").json["step"] == 1
+    assert json.loads(Path("here/config.json").read_text())["ffn_ratio"] == 2
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("learning_rte: 0.1", "'learning_rte' in a.yaml: did you mean learning_rate"),
+        ("vocab_size: 9", "unknown setting"),
+        ("iters: many", "iters must be a whole number"),
+        ("pack: 3", "pack must be true or false"),
+        ("data: 3", "data must be a path"),
+        ("arch: [1]", "unknown architecture"),
+        ("- iters", "must map names"),
+        ("iters: [", "cannot read"),
+        ("seq-len: 1\nseq_len: 2", "seq_len is set twice"),
+    ],
+)
+def test_a_bad_file_is_explained(text, cause):
+    Path("a.yaml").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        new_settings(merge(read_config_file("a.yaml"), {}))
+
+
+def test_every_setting_outside_the_model_has_a_flag_with_help():
+    helps = {each.name: each.annotation.__metadata__[0].help for each in setting_parameters()}
+    assert {name for name, section in SECTION_OF.items() if section != "model"} <= helps.keys()
+    assert all(helps.values())
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_settings_survive_json_and_any_table_covers_the_length(arch):
+    for size in (None, *SIZES):
+        settings = new_settings(merge({}, {"arch": arch, "size": size, "seq_len": 777}))
+        assert settings.model.max_positions in (None, 777)
+        assert Settings.from_dict(json.loads(json.dumps(settings.to_dict()))) == settings
+
+
+def test_the_memory_estimate_is_below_the_real_peak_and_not_far_below():
+    settings = new_settings({"arch": "transformer", **SHAPE, "batch_size": 4, "seq_len": 8})
+    gc.collect()
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    list(make_trainer().run(until=2))
+    assert 0.2 < max(memory.estimate(settings)) / (mx.get_peak_memory() - before) < 1
