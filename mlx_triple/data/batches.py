@@ -38,7 +38,7 @@ class WindowSource:
             self._fill(row, self._epoch.window(place), int(self._epoch.phase * self.seq_len))
         batches = [_batch(part) for part in codes.reshape(self.accumulation, self.batch_size, -1)]
         # A step may hold nothing but masked prompts; its loss is then 0 / 1.
-        return Step(batches, float(max(np.count_nonzero(codes[:, 1:] >= 0), 1)))
+        return Step(batches, float(np.count_nonzero(codes[:, 1:] >= 0)) or 1.0)
 
     def _fill(self, row: np.ndarray, window: int, phase: int) -> None:
         if not self.stream.pack or self.windows == 1:

@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 PLAIN_TEMPLATE = (
     "{{ bos_token }}"
     "{% for message in messages %}"
-    "{{ message.role + ':\\n' + (message.content or '') }}"
-    "{% if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}"
-    "{{ eos_token if message.role == 'assistant' else '\\n' }}"
+    "{{ message['role'] + ':\\n' + (message['content'] or '') }}"
+    "{% if 'tool_calls' in message and message['tool_calls'] %}{{ message['tool_calls'] | tojson }}"
+    "{% endif %}"
+    "{{ eos_token if message['role'] == 'assistant' else '\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
 )

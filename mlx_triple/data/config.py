@@ -45,10 +45,15 @@ class DataConfig:
         return replace(self, data=_absolute(self.data), val_data=_absolute(self.val_data))
 
 
-def is_dataset_name(entry: str) -> bool:
-    """Whether `entry` names a download. A file or folder of that name comes first."""
-    return entry in DATASETS and not Path(entry).exists()
+def dataset_name(entry: str) -> str | None:
+    """The download that `entry` names. A file or folder comes first, unless the name follows `hub:`."""
+    name = entry.removeprefix("hub:")
+    return name if name in DATASETS and not Path(entry).exists() else None
 
 
 def _absolute(entries: list[str]) -> list[str]:
-    return [e if not e or is_dataset_name(e) else str(Path(e).expanduser().absolute()) for e in entries]
+    # A bare name would come to mean the run itself after `--data minimind --out minimind`.
+    return [
+        f"hub:{name}" if (name := dataset_name(entry)) else entry and str(Path(entry).expanduser().absolute())
+        for entry in entries
+    ]

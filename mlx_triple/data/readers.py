@@ -19,10 +19,11 @@ Progress = Callable[[int, int], None]  # bytes read, bytes in all
 
 BLOCK_CHARACTERS = 1 << 18
 _FIELDS = ("messages", "prompt", "completion", "text", "tools")
+_ROLES = ("system", "user", "assistant", "tool")
 
 # Undecodable bytes become a lone surrogate, which no valid text holds, so that their line can be named.
 _MARK_UNDECODABLE = "mlx_triple.mark"
-codecs.register_error(_MARK_UNDECODABLE, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_UNDECODABLE, lambda error: ("\udcff", error.end))
 
 
 class Reader:
@@ -154,7 +155,10 @@ def _message(message: Any, origin: str) -> dict[str, Any]:
     content = message.get("content", "" if message.get("tool_calls") else None)
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
         content = "".join(_string(part["text"], "text", origin) for part in content)
-    role = _string(message.get("role"), "role", origin)
+    # Templates drop the messages whose role they do not know, and say nothing.
+    role = _string(message.get("role"), "role", origin).strip().lower().replace("developer", "system")
+    if role not in _ROLES:
+        raise UserError(f"{origin}: the role {message['role']!r} is none of {', '.join(_ROLES)}")
     return {**message, "role": role, "content": _string(content, "content", origin)}
 
 

@@ -14,7 +14,7 @@ from mlx_triple.errors import UserError
 from mlx_triple.paths import cache_dir
 
 from . import downloads
-from .config import DATASETS, is_dataset_name
+from .config import DATASETS, dataset_name
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +47,9 @@ def find_sources(entries: Sequence[str | Path], encoding: str = "utf-8") -> dict
     if not entries:
         found["train"].append(_built_in())
     # Every path is checked before the first download starts.
-    local = {entry: _local(str(entry), encoding) for entry in entries if not is_dataset_name(str(entry))}
+    local = {entry: _local(str(entry), encoding) for entry in entries if not dataset_name(str(entry))}
     for entry in entries:
-        for split, sources in (local.get(entry) or _named(str(entry))).items():
+        for split, sources in (local.get(entry) or _named(str(entry).removeprefix("hub:"))).items():
             found[split] += sources
     return {split: list({s.path.resolve(): s for s in sources}.values()) for split, sources in found.items()}
 

@@ -27,7 +27,7 @@ from .tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1  # raise it whenever the same files would give other codes
+FORMAT = 2  # raise it whenever the same files would give other codes
 
 
 class Store(NamedTuple):

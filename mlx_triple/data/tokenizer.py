@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import re
+from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -29,10 +30,11 @@ class Tokenizer:
         self._definition, self._special_tokens = vocabulary.standardise(definition, settings)
         self._engine = tokenizers.Tokenizer.from_str(json.dumps(self._definition))
         self._engine.encode_special_tokens = True  # that is, encode their spellings as ordinary text
-        self.vocab_size: int = max(self._engine.get_vocab().values()) + 1
-        self.bos_id: int = self._engine.token_to_id(self._special_tokens["bos_token"])
-        self.eos_id: int = self._engine.token_to_id(self._special_tokens["eos_token"])
-        self.pad_id: int = self._engine.token_to_id(self._special_tokens["pad_token"])
+        self._ids: dict[str, int] = self._engine.get_vocab()
+        self.vocab_size = max(self._ids.values()) + 1
+        self.bos_id = self._ids[self._special_tokens["bos_token"]]
+        self.eos_id = self._ids[self._special_tokens["eos_token"]]
+        self.pad_id = self._ids[self._special_tokens["pad_token"]]
         self.template = ChatTemplate(settings.get("chat_template") or PLAIN_TEMPLATE, self._special_tokens)
         self.chat = bool(settings.get("trained_on_chats"))  # whether prompts go through the template
         self._is_bytes = vocabulary.is_bytes(self._definition)
@@ -54,7 +56,8 @@ class Tokenizer:
         if self._is_bytes:
             return [np.frombuffer(text.encode(errors="surrogateescape"), np.uint8) for text in texts]
         encodings = self._engine.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+        # `array` converts a list twice as fast as NumPy, and this part runs on one core.
+        return [np.frombuffer(array("I", encoding.ids), np.int32) for encoding in encodings]
 
     def encode_prompt(self, text: str, chat: bool | None = None) -> list[int]:
         """`text` as training data began: after BOS, or as a user's turn in a run trained on chats."""
@@ -128,7 +131,7 @@ class Tokenizer:
 
     @cached_property
     def _token_bytes(self) -> list[bytes]:
-        return vocabulary.token_bytes(self._definition, self._engine.get_vocab())
+        return vocabulary.token_bytes(self._definition, self._ids)
 
     @cached_property
     def _chat_engine(self) -> tokenizers.Tokenizer:

@@ -15,7 +15,7 @@ from mlx_triple.data.config import DataConfig
 from mlx_triple.data.corpus import prepare_corpus
 from mlx_triple.data.tokenizer import load_tokenizer
 from mlx_triple.errors import UserError
-from tests.data.support import BYTES, documents_of, json_lines, read_documents
+from tests.data.support import BYTES, documents_of, json_lines, read_documents, write
 
 COMMIT = "b08601e04326c79dfdd32d625aee71d232d685c3"
 WIKITEXT = f"/datasets/Salesforce/wikitext/resolve/{COMMIT}/wikitext-2-raw-v1/{{}}-00000-of-00001.parquet"
@@ -80,10 +80,15 @@ def test_wikitext_becomes_the_raw_text_with_its_own_validation_split(served):
         served.clear()  # the second start needs no server
 
 
-def test_the_minimind_corpus(served):
+def test_the_minimind_corpus(served, tmp_path, monkeypatch):
     rows = json_lines([{"text": "你好"}, {"text": "hello"}])
     served["/datasets/jingyaogong/minimind_dataset/resolve/main/pretrain_t2t_mini.jsonl"] = rows.encode()
+    monkeypatch.chdir(tmp_path)
+    saved = DataConfig(["minimind"]).resolved()
     assert read_documents("minimind") == ["你好", "hello"]
+    write(tmp_path / "minimind" / "a.txt", "local")
+    assert read_documents("minimind") == ["local"]
+    assert read_documents(*saved.resolved().data) == ["你好", "hello"]
 
 
 @pytest.mark.parametrize("name", ["wikitext-2", "minimind"])

@@ -80,7 +80,9 @@ def test_every_kind_of_row_in_json_lines_and_parquet(tmp_path):
 def test_content_in_parts_and_tool_calls(tmp_path):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "é"}]}
-    path = write(tmp_path / "a.jsonl", json_lines([{"messages": [{"role": "user", "content": parts}, call]}]))
+    path = write(
+        tmp_path / "a.jsonl", json_lines([{"messages": [{"role": "User ", "content": parts}, call]}])
+    )
     assert read_documents(path) == ['user:\nab\nassistant:\n[{"name": "é"}]']
 
 
@@ -96,6 +98,7 @@ def test_content_in_parts_and_tool_calls(tmp_path):
         ('{"text": 7}', "'text' must be a string"),
         (r'{"text": "\ud83d"}', "lone surrogate"),
         ('{"messages": []}', "at least one message"),
+        ('{"messages": [{"role": "gpt", "content": "a"}]}', "the role 'gpt' is none of"),
         ('{"messages": ["hi"]}', "'role' and 'content'"),
         ('{"messages": [{"role": "user", "content": null}]}', "'content' must be a string, but is null"),
     ],
