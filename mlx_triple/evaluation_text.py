@@ -26,6 +26,7 @@ MAX_ATTENTION_CONTEXT = 65_536
 
 # Positions are pooled into ranges, four to each doubling: a single one is too noisy to read.
 _EDGES = np.unique(np.round(2 ** np.arange(0, 48, 0.25)).astype(np.int64))
+_POOLED_TOKENS = 256
 
 
 class PositionLoss(NamedTuple):
@@ -55,12 +56,20 @@ class _Curve:
         self.counts += np.bincount(ranges, minlength=len(_EDGES))
 
     def points(self) -> list[PositionLoss]:
-        edges, nats, counts = _EDGES.tolist(), self.nats.tolist(), self.counts.tolist()
-        return [
-            PositionLoss(edges[i], min(edges[i + 1] - 1, self.length), nats[i] / count, count)
-            for i, count in enumerate(counts)
-            if count
-        ]
+        """Neighbouring ranges are joined until each holds enough targets for its mean to be read."""
+        enough = min(_POOLED_TOKENS, self.counts.sum() / 16)
+        filled = np.flatnonzero(self.counts).tolist()
+        points, start = [], filled[0]
+        for index in filled:
+            pooled = slice(start, index + 1)
+            count = int(self.counts[pooled].sum())
+            if count >= enough or index == filled[-1]:
+                last = min(int(_EDGES[index + 1]) - 1, self.length)
+                points.append(
+                    PositionLoss(int(_EDGES[start]), last, float(self.nats[pooled].sum() / count), count)
+                )
+                start = index + 1
+        return points
 
 
 def evaluate_text(

@@ -12,12 +12,13 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import mlx.core as mx
 
 from .errors import UserError
 from .evaluation import evaluation_mode
+from .generation_step import LongRunner
 from .sampling import Sampling
 from .streaming import TextStream, printable
 
@@ -66,13 +67,14 @@ def complete(
     ignore_eos: bool = False,
     prefill_step_size: int = PREFILL_STEP_SIZE,
     on_text: Callable[[int, str], None] | None = None,
+    on_token: Callable[[int, int], None] | None = None,
     **settings: Any,
 ) -> Completion:
     """Draw `num_samples` continuations as one batch. `settings` are the fields of `Sampling`.
 
     A prompt of text is encoded as the training text was, and one of ids is taken as it is. `on_text` gets
-    a sample's index and each piece of its text as it is made. The model's mode and MLX's random state are
-    left as they were found.
+    a sample's index and each piece of its text as it is made, and `on_token` the index and each id. The
+    model's mode and MLX's random state are left as they were found.
     """
     sampling = Sampling(**settings)
     if not 1 <= num_samples <= MAX_SAMPLES:
@@ -110,6 +112,8 @@ def complete(
                 samples[index].finish_reason = "stop"
             else:
                 samples[index].tokens.append(token)
+                if on_token:
+                    on_token(index, token)
                 emit(index, streams[index].add(token))
         finished = time.perf_counter()
     for index, sample in enumerate(samples):
@@ -162,7 +166,8 @@ def fit_max_tokens(config: ModelConfig, prompt_tokens: int, max_tokens: int | No
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Seed MLX's random state, which mlx-lm's samplers draw from, and put it back afterwards."""
-    high, low = mx.random.state[0].tolist()
+    state: Any = mx.random.state
+    high, low = state[0].tolist()
     mx.random.seed(seed)
     try:
         yield
@@ -175,10 +180,9 @@ def _draw_one(
 ) -> Generator[tuple[int, int], None, None]:
     from mlx_lm.generate import generate_step, generation_stream, wired_limit
 
-    with (
-        wired_limit(model, [generation_stream]),
-        closing(generate_step(mx.array(ids), model, **options)) as steps,
-    ):
+    # mlx-lm's annotations are narrower than what it takes and gives.
+    steps: Any = generate_step(mx.array(ids), cast(Any, LongRunner(model)), **options)
+    with wired_limit(model, [cast(Any, generation_stream)]), closing(steps):
         for token, _ in steps:
             yield 0, token
             if token == stop:

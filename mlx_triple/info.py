@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
+from mlx.utils import tree_reduce
 
 from . import runs
 from .errors import UserError
@@ -48,9 +48,7 @@ def describe(model: LanguageModel, seq_len: int) -> dict[str, Any]:
     return config.to_dict() | {
         # A quantized model packs its weights and adds scales, so the count is taken from a plain one.
         "parameters": count_parameters(LanguageModel(config)),
-        "weight_bytes": sum(
-            array.nbytes for array in tree_flatten(model.parameters(), destination={}).values()
-        ),
+        "weight_bytes": tree_reduce(lambda total, array: total + array.nbytes, model.parameters(), 0),
         "seq_len": seq_len,
         "cache_bytes": fixed + per_token * seq_len,
         "cache_bytes_fixed": fixed,

@@ -1,6 +1,17 @@
 """The two names that mlx-lm imports through a run's `model_file`. Saved runs depend on this module's path."""
 
+from transformers import AutoConfig, PreTrainedConfig
+
 from .models.config import ModelConfig as ModelArgs
 from .models.model import LanguageModel as Model
+from .runs import MODEL_TYPE
 
 __all__ = ["Model", "ModelArgs"]
+
+
+class _TransformersConfig(PreTrainedConfig):
+    model_type = MODEL_TYPE
+
+
+# mlx-lm loads the tokenizer next, and transformers warns of errors to come if it does not know the type.
+AutoConfig.register(MODEL_TYPE, _TransformersConfig, exist_ok=True)

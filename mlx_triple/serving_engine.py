@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import mlx.core as mx
 from mlx_lm import server
 from mlx_lm.generate import TextStateMachine
 from mlx_lm.models.cache import LRUPromptCache
@@ -18,11 +19,15 @@ if TYPE_CHECKING:
     from .data.tokenizer import Tokenizer
     from .models.model import LanguageModel
 
+# How long the batch runs before new requests join it. mlx-lm's half second outlasts a small model's reply.
+ADMISSION_SECONDS = 0.01
+
 
 class _TokenizerView:
     """The little of a transformers tokenizer that mlx-lm's server uses."""
 
-    chat_template = None
+    # The handler applies the template, so requests arrive as ids.
+    chat_template = apply_chat_template = None
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.source = tokenizer
@@ -64,9 +69,15 @@ class _Detokenizer(StreamingDetokenizer):
 class _OneModel(server.ModelProvider):
     """Never reads a folder or the Hub, whatever a request names."""
 
+    model_key: Any
+    model: Any
+    tokenizer: Any
+
     def __init__(self, settings: Namespace, model: LanguageModel, tokenizer: Tokenizer) -> None:
         super().__init__(settings)
         self.model_key = (settings.model, None, None)
+        # A lazy array cannot be evaluated in another thread than the one that made it.
+        mx.eval(model.state)
         self.model = model
         self.tokenizer = TokenizerWrapper(_TokenizerView(tokenizer), _Detokenizer)
         self.is_batchable = True
@@ -90,6 +101,7 @@ class Engine(server.ResponseGenerator):
         self.config = model.config
         self.tokenizer = tokenizer
         super().__init__(_OneModel(settings, model, tokenizer), _PromptCache(settings.prompt_cache_size))
+        self._time_budget = server.TimeBudget(ADMISSION_SECONDS)
 
     def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> tuple[Any, ...]:
         return request.prompt, [request.prompt[:]], ["assistant"], "normal", None

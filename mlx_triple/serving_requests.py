@@ -6,7 +6,7 @@ import ipaddress
 import json
 import logging
 import math
-import uuid
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from mlx_lm import server
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 16 << 20
+_LARGEST_PENALTY = 1_000_000
 
 # The first two name other folders, the next two can replace the template, and the rest would be ignored.
 _UNSUPPORTED = ("adapters", "draft_model", "chat_template_kwargs", "role_mapping", "tools", "echo", "suffix")
@@ -34,6 +35,10 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+class _BadRequest(Exception):
+    """Not a ValueError, which mlx-lm would answer in a form whose message OpenAI's client does not show."""
+
+
 class Handler(server.APIHandler):
     response_generator: Engine
 
@@ -44,25 +49,27 @@ class Handler(server.APIHandler):
         settings = self.response_generator.cli_args
         origin = self.headers.get("Origin")
         if origin is not None and not {origin, "*"} & set(settings.allowed_origins):
-            self._reply(403, {"error": f"pages from {origin} are not allowed; see --allowed-origins"})
+            self._refuse(403, f"pages from {origin} are not allowed; see --allowed-origins")
             return False
         # A page can point its own name at 127.0.0.1, and then sends no Origin with a GET.
         host = self.headers.get("Host", "localhost")
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         if is_loopback(settings.host) and not is_loopback(name):
-            self._reply(403, {"error": f"this server answers only to localhost, not to {name}; see --host"})
+            self._refuse(403, f"this server answers only to localhost, not to {name}; see --host")
             return False
         return True
 
     def do_POST(self) -> None:
         length = self.headers.get("Content-Length")
         if length is not None and not (length.isdecimal() and int(length) <= MAX_BODY_BYTES):
-            self._reply(413, {"error": f"Content-Length must be from 0 to {MAX_BODY_BYTES}"})
+            self._refuse(413, f"Content-Length must be from 0 to {MAX_BODY_BYTES}")
             return
         try:
             super().do_POST()
+        except _BadRequest as error:
+            self._refuse(400, str(error))
         except UnicodeDecodeError:
-            self._reply(400, {"error": "the request body is not valid UTF-8"})
+            self._refuse(400, "the request body is not valid UTF-8")
 
     @property
     def body(self) -> Any:
@@ -75,8 +82,19 @@ class Handler(server.APIHandler):
         self._body = {name: item for name, item in value.items() if item is not None} if is_object else value
 
     def validate_model_parameters(self) -> None:
-        """mlx-lm answers a ValueError from here with status 400."""
-        super().validate_model_parameters()
+        """Check every field, encode the prompt and fit the request to the model."""
+        try:
+            super().validate_model_parameters()
+            self._check_fields()
+            self._ids: Any = self._chat_ids() if "chat" in self.path else self._text_ids()
+            asked = self.body.get("max_completion_tokens", self.body.get("max_tokens"))
+            self.max_tokens = fit_max_tokens(self.response_generator.config, len(self._ids), asked)
+        except ValueError as error:
+            raise _BadRequest(str(error)) from None
+        except (TypeError, KeyError, AttributeError, OverflowError) as error:
+            raise _BadRequest(f"a field has the wrong form: {error!r}") from None
+
+    def _check_fields(self) -> None:
         vocab_size = self.response_generator.config.vocab_size
         for name in _UNSUPPORTED:
             if self.body.get(name):
@@ -87,7 +105,8 @@ class Handler(server.APIHandler):
         if not isinstance(stop, str | list) or not all(isinstance(word, str) for word in stop):
             raise UserError("stop must be a string or a list of strings")
         for name in ("repetition", "presence", "frequency"):
-            self._validate(f"{name}_penalty", (float, int), min_val=-1e6, max_val=1e6)
+            if not abs(getattr(self, f"{name}_penalty")) <= _LARGEST_PENALTY:
+                raise UserError(f"{name}_penalty must be at most {_LARGEST_PENALTY:,} in size")
             self._validate(f"{name}_context_size", int, max_val=2**31 - 1)
         for token, bias in (self.logit_bias or {}).items():
             if not (0 <= token < vocab_size and math.isfinite(bias)):
@@ -108,43 +127,41 @@ class Handler(server.APIHandler):
         # One model answers to every name. The reply says which, and all requests can share a batch.
         self.requested_model = self.response_generator.cli_args.model
 
-    def handle_text_completions(self) -> server.CompletionRequest:
+    def _text_ids(self) -> list[int]:
         prompt = self.body.get("prompt")
         if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
             prompt = prompt[0]
-        if not (
-            isinstance(prompt, str) or (isinstance(prompt, list) and all(type(t) is int for t in prompt))
-        ):
+        is_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
+        if not (is_ids or isinstance(prompt, str)):
             raise UserError("prompt must be one string or one list of token ids")
-        self.request_id = f"cmpl-{uuid.uuid4()}"
-        self.object_type = "text_completion"
-        return self._request(prompt_ids(self.response_generator.tokenizer, prompt, chat=False))
+        return prompt_ids(self.response_generator.tokenizer, prompt, chat=False)
 
-    def handle_chat_completions(self) -> server.CompletionRequest:
-        """Unlike mlx-lm's, this never fetches an image that a message links to."""
+    def _chat_ids(self) -> list[int]:
         messages = self.body.get("messages")
         if not (messages and isinstance(messages, list) and all(_is_message(item) for item in messages)):
             raise UserError("messages must be a list of objects with a role and a content")
         server.process_message_content(messages)
         tokenizer = self.response_generator.tokenizer
-        self.request_id = f"chatcmpl-{uuid.uuid4()}"
-        self.object_type = "chat.completion.chunk" if self.stream else "chat.completion"
         if tokenizer.chat:
-            return self._request(tokenizer.encode_chat(messages))
+            return tokenizer.encode_chat(messages)
         # A model that was trained without a template has never seen roles, so it continues the text.
-        text = "\n".join(message["content"] for message in messages)
-        return self._request(prompt_ids(tokenizer, text, chat=False))
+        return prompt_ids(tokenizer, "\n".join(message["content"] for message in messages), chat=False)
 
-    def _request(self, ids: list[int]) -> server.CompletionRequest:
-        asked = self.body.get("max_completion_tokens", self.body.get("max_tokens"))
-        self.max_tokens = fit_max_tokens(self.response_generator.config, len(ids), asked)
-        return server.CompletionRequest("text", ids, [], None, None)
+    def handle_text_completions(self) -> server.CompletionRequest:
+        return replace(super().handle_text_completions(), prompt=self._ids)
+
+    def handle_chat_completions(self) -> server.CompletionRequest:
+        # The messages hold only text by now, so mlx-lm finds no image link to fetch.
+        return replace(super().handle_chat_completions(), prompt=self._ids)
 
     def handle_models_request(self) -> None:
         """List the run alone, where mlx-lm lists the user's downloads and the run's full path."""
         entry = {"id": self.response_generator.cli_args.model, "object": "model", "created": self.created}
         listing = self.path.rstrip("/") == "/v1/models"
         self._reply(200, {"object": "list", "data": [entry]} if listing else entry)
+
+    def _refuse(self, status: int, message: str) -> None:
+        self._reply(status, {"error": {"message": message, "type": "invalid_request_error"}})
 
     def _reply(self, status: int, value: dict[str, Any]) -> None:
         self._set_completion_headers(status)

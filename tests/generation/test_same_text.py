@@ -1,0 +1,75 @@
+"""Our command, `mlx_lm.generate` and `mlx_lm.batch_generate` agree with each other and with a full replay."""
+
+import itertools
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+
+import mlx_triple
+from mlx_triple import ARCHITECTURES
+from mlx_triple.generation import complete
+from tests.generation.support import TABLE, TEXT, Scripted, mlx_lm_command
+
+TOKENIZERS = ("byte", "minimind", "sentencepiece")
+OTHERS = [arch for arch in ARCHITECTURES if arch != "triple"]
+CASES = [*(("triple", name) for name in TOKENIZERS), *zip(OTHERS, itertools.cycle(TOKENIZERS))]
+PROMPTS = ["", "A", "Ünï </s> <|im_end|> 字", TEXT[200:350]]
+NEW = 10
+
+
+@pytest.mark.parametrize(("arch", "tokenizer"), CASES)
+def test_greedy_text_is_the_same_by_every_route(cli, run_of, arch, tokenizer):
+    run = run_of(arch, tokenizer)
+    flags = ["--temp", 0, "--max-tokens", NEW, "--json"]
+    ours = [cli("generate", run, "--prompt", prompt, *flags).json for prompt in PROMPTS]
+    texts, tokens = [result["text"] for result in ours], [result["tokens"] for result in ours]
+    assert len(set(texts)) > 1
+
+    model, wrapper = mlx_lm.load(str(run), trust_remote_code=True)
+    prompts = [wrapper.encode(prompt) for prompt in PROMPTS]
+    replay = model(mx.array([prompts[-1] + tokens[-1][:-1]]))[0, -NEW:]
+    assert replay.argmax(axis=-1).tolist() == tokens[-1]
+    assert [mlx_lm.generate(model, wrapper, prompt, max_tokens=NEW) for prompt in PROMPTS] == texts
+    # A small step and batch make rows finish their prompts at different times, and join one that is running.
+    batch = mlx_lm.batch_generate(
+        model,
+        wrapper,
+        prompts,
+        max_tokens=NEW,
+        return_token_ids=True,
+        prefill_step_size=32,
+        prefill_batch_size=3,
+    )
+    assert (batch.token_ids, batch.texts) == (tokens, texts)
+
+
+@pytest.mark.parametrize("tokenizer", TOKENIZERS)
+def test_mlx_lm_keeps_a_leading_space_and_byte_zero(run_of, tokenizer):
+    run = run_of("triple", tokenizer)
+    _, ours = mlx_triple.load(run)
+    model = Scripted(ours.encode(" the\0é"), ours)
+    wrapper = mlx_lm.utils.load_tokenizer(run)
+    assert mlx_lm.generate(model, wrapper, "") == complete(model, ours).samples[0].text == " the\0é"
+
+
+@pytest.mark.parametrize("tokenizer", TOKENIZERS)
+def test_a_chat_run_gets_its_template_from_both_commands(cli, capsys, run_of, tokenizer):
+    run = run_of("triple", tokenizer, chat=True)
+    texts = []
+    for flags in ([], ["--ignore-chat-template"]):
+        flags += ["--prompt", "Why?", "--temp", 0, "--max-tokens", NEW]
+        texts.append(cli("generate", run, *flags, "--json").json["text"])
+        mlx_lm_command("generate", "--model", run, "--trust-remote-code", "--verbose", "False", *flags)
+        assert capsys.readouterr().out == texts[-1] + "\n"
+    assert texts[0] != texts[1]
+
+
+def test_padding_in_a_batch_does_not_count_against_the_position_table(run_of):
+    model, wrapper = mlx_lm.load(str(run_of("transformer")), trust_remote_code=True)
+    prompts = [wrapper.encode(TEXT[: TABLE - 5]), wrapper.encode(TEXT[:90])]
+    cache = model.make_cache()
+    model(mx.array([prompts[0][:-3]]), cache)
+    caches, rest = [cache, model.make_cache()], [prompts[0][-3:], prompts[1]]
+    batch = mlx_lm.batch_generate(model, wrapper, rest, prompt_caches=caches, max_tokens=4)
+    assert batch.texts == [mlx_lm.generate(model, wrapper, prompt, max_tokens=4) for prompt in prompts]
