@@ -74,20 +74,19 @@ def hold_out(
     `bounds` (documents + 1,) are the documents' limits. Every n-th document is held out where that gives
     about the right share, or where `whole_documents` asks for it; otherwise blocks of tokens are.
     """
-    documents = np.stack([bounds[:-1], bounds[1:]], axis=1)
-    # The small term keeps 20 * 0.05 and its like from rounding down.
-    chosen = np.diff(np.floor(np.arange(len(bounds)) * fraction + 1e-9)) > 0
-    if not chosen.any():
-        chosen[-1] = True
+    documents = len(bounds) - 1
+    # The small terms keep 20 * 0.05 and its like on the right side of a whole number.
+    ranks = np.arange(1, max(int(documents * fraction + 1e-6), 1) + 1)
+    chosen = np.minimum(np.ceil(ranks / fraction - 1e-6).astype(np.int64), documents) - 1
+    held = np.stack([bounds[chosen], bounds[chosen + 1]], axis=1)
     if not stream.pack:
-        if len(documents) < 2:
-            raise UserError("one row a sample needs at least two rows, but the data is a single document")
-        return replace(stream, spans=documents[~chosen]), replace(stream, spans=documents[chosen])
+        if documents < 2:
+            raise UserError("--no-pack needs at least two rows, but the data is a single document")
+        return replace(stream, spans=np.delete(stream.spans, chosen, axis=0)), replace(stream, spans=held)
 
-    held = documents[chosen]
     share = np.diff(held).sum() / len(stream)
     representative = len(held) >= 4 and fraction / 2 <= share <= fraction * 2
-    if not (representative or (whole_documents and len(documents) > 1)):
+    if not (representative or (whole_documents and documents > 1)):
         held = _blocks(len(stream), fraction)
     rest = np.concatenate([[0], held.ravel(), [len(stream)]]).reshape(-1, 2)
     return replace(stream, spans=rest[rest[:, 0] < rest[:, 1]]), replace(stream, spans=held)
