@@ -3,8 +3,6 @@
 import functools
 import platform
 import shutil
-import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
@@ -13,9 +11,11 @@ from typing import Any, Literal
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from . import blas
+from . import blas, timing
 from .ops import dispatch, launch, selfcheck
 from .ops.selfcheck import FusedOp, Probe
+
+REPEATS = 3
 
 _BLAS_ADVICE = {
     "missing": "OpenBLAS is not installed, and the BLAS in MLX's wheel is 20 to 70 times slower. "
@@ -86,34 +86,27 @@ def _examine_op(op: FusedOp) -> KernelReport:
     mx.eval(work.arrays)
     report = functools.partial(KernelReport, op.name, work.name)
     if not launch.platform():
-        return report("no GPU", *_milliseconds([_training_pass(work, op.plain)], rounds=3))
+        return report("no GPU", _milliseconds(work, [op.plain])[0])
 
     full, half = selfcheck.check(op, op.typical), selfcheck.check(op, op.typical_in(mx.bfloat16))
     problem = full.problem or half.problem
-    # Compiled, as in training: that is the plain path at its best.
-    paths = [op.plain] if problem else [op.plain, op.fused]
-    times = _milliseconds([_training_pass(work, path, compiled=True) for path in paths], rounds=15)
+    times = _milliseconds(work, [op.plain] if problem else [op.plain, op.fused])
     if problem:
         return report("failed", times[0], error=full.error, bfloat16_error=half.error, problem=problem)
     return report("ok", times[0], times[1], times[0] / times[1], full.error, half.error)
 
 
-def _training_pass(work: Probe, path: Callable[..., Any], *, compiled: bool = False) -> Callable[[], Any]:
-    def loss(arrays: list[mx.array]) -> mx.array:
-        output = next(iter(dict(tree_flatten([work.call(path, *arrays)])).values()))
-        return output.square().sum()
+def _milliseconds(work: Probe, paths: list[Callable[..., Any]]) -> list[float]:
+    """The median time of a forward and backward pass on each path."""
 
-    gradients = mx.compile(mx.grad(loss)) if compiled else mx.grad(loss)
-    return functools.partial(gradients, list(work.arrays))
+    def job(path: Callable[..., Any]) -> timing.Job:
+        def loss(arrays: list[mx.array]) -> mx.array:
+            output = next(iter(dict(tree_flatten([work.call(path, *arrays)])).values()))
+            return output.square().sum()
 
+        # Compiled, as in training, except on a CPU, where that would take most of the command's time.
+        gradients = mx.compile(mx.grad(loss)) if launch.platform() else mx.grad(loss)
+        return timing.evaluating(gradients, list(work.arrays))
 
-def _milliseconds(passes: list[Callable[[], Any]], rounds: int) -> list[float]:
-    """The median time of each pass. They take turns, and a first round warms up."""
-
-    def timed(run: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        mx.eval(run())
-        return (time.perf_counter() - start) * 1000
-
-    times = [[timed(run) for run in passes] for _ in range(1 + rounds)]
-    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+    contenders = [timing.Contender(functools.partial(job, path)) for path in paths]
+    return [1000 * result.median for result in timing.interleave(contenders, REPEATS)]

@@ -21,8 +21,7 @@ def doctor(json: JsonFlag = False) -> None:
         emit_json(dataclasses.asdict(report))
     else:
         facts = {"device": report.device, "backend": report.backend, "BLAS": report.blas, **report.versions}
-        print_table(["", ""], facts.items())
-        print()
+        print(*(f"{name:12}{value}" for name, value in facts.items()), sep="\n", end="\n\n")
         print_table(
             ["kernel", "status", "error", "bf16 error", "kernel ms", "plain ms", "speed-up"],
             [

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from typing import Any, Literal
@@ -83,6 +84,7 @@ class Kernel:
         self.file, self.headers, self.part = file, headers, part
         self.name = f"{file}_{part.lower()}" if part else file
         self.inputs, self.outputs = list(inputs), list(outputs)
+        self._cuda_kernels: dict[tuple[mx.Dtype, ...], Any] = {}
 
     @functools.cached_property
     def source(self) -> str:
@@ -102,13 +104,23 @@ class Kernel:
         return {**names, "source": source, "header": header}
 
     @functools.cached_property
-    def _built(self) -> Any:
-        if _gpu() == "cuda":
-            return mx.fast.cuda_kernel(**self.definition("cuda"))
+    def _metal(self) -> Any:
         return mx.fast.metal_kernel(**self.definition("metal"))
+
+    def _cuda(self, dtypes: tuple[mx.Dtype, ...]) -> Any:
+        # MLX finds a compiled CUDA kernel by its name and template values, so each signature gets a name.
+        if dtypes not in self._cuda_kernels:
+            definition = self.definition("cuda")
+            # MLX names a cache file after the kernel, which leaves no room to spell the types out.
+            definition["name"] += f"_{zlib.crc32(repr(dtypes).encode()):08x}"
+            self._cuda_kernels[dtypes] = mx.fast.cuda_kernel(**definition)
+        return self._cuda_kernels[dtypes]
 
     def __call__(self, **arguments: Any) -> list[mx.array]:
         """Launch with inputs, template, grid, threadgroup, output_shapes, output_dtypes and init_value."""
         if _redirected:
             return _redirected(self, **arguments)
-        return self._built(**arguments)
+        if _gpu() == "cuda":
+            dtypes = (*(array.dtype for array in arguments["inputs"]), *arguments["output_dtypes"])
+            return self._cuda(dtypes)(**arguments)
+        return self._metal(**arguments)

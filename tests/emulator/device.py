@@ -1,5 +1,6 @@
 """An Apple GPU for tests: launches are checked, compiled by clang and run by runtime.cpp."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -176,8 +177,10 @@ class Emulator:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
             pipe = subprocess.PIPE
             self._process = subprocess.Popen([_runtime()], stdin=pipe, stdout=pipe, stderr=self._log)
-        self._process.stdin.writelines(request)
-        self._process.stdin.flush()
+        # A runtime that stops reading has left its reason in the log.
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.writelines(request)
+            self._process.stdin.flush()
         *results, end = [self._process.stdout.read(size) for size in (*sizes, 1)]
         if not end:
             raise KernelError(f"{name}: {self.close()[:2000]}")

@@ -35,6 +35,8 @@ struct Fiber {
     context.uc_stack.ss_sp = stack;
     context.uc_stack.ss_size = bytes;
     makecontext(&context, entry, 0);
+    // The sanitizer wipes the red zones of any stack that it knows of on each switch.
+    context.uc_stack = {};
   }
 };
 

@@ -17,7 +17,7 @@ from mlx_triple.ops import launch, selfcheck
 from . import recorder, toolchain
 from .generated import KernelError
 
-# A CPU build of MLX cannot generate CUDA, so this file follows the layout of mlx/backend/cuda/custom_kernel.cpp.
+# A CPU build of MLX cannot generate CUDA, so this file follows the signatures that its CUDA build writes.
 # These are the headers that MLX's own preamble brings in.
 PREAMBLE = "".join(
     f"#include <{header}>\n"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 
 import pytest
 
@@ -50,6 +51,14 @@ def kernels(request):
                 stack.callback(mx.enable_compile)
         stack.enter_context(dispatch.force("unchecked"))
         yield launch.platform()
+
+
+def pytest_collection_modifyitems(config, items):
+    """The stand-ins for a GPU need Linux's clang and NVIDIA's packages. A Mac has the real thing."""
+    if sys.platform != "linux":
+        stand_ins = [item for item in items if {"emulator", "nvrtc"} & set(item.fixturenames)]
+        config.hook.pytest_deselected(items=stand_ins)
+        items[:] = [item for item in items if item not in stand_ins]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -22,13 +22,13 @@ class Launch(NamedTuple):
 
 def launches(op, variant):
     """The distinct launches of the op's self-check."""
-    seen = {}
+    seen = []
 
     def record(kernel, **arguments):
-        seen[Launch.of(kernel, **arguments)] = None
+        seen.append(Launch.of(kernel, **arguments))
         return list(map(mx.zeros, arguments["output_shapes"], arguments["output_dtypes"]))
 
     with launch.redirect(record):
         for probe in op.probes(*variant):
             selfcheck.outputs_and_gradients(probe, op.fused)
-    return list(seen)
+    return list(dict.fromkeys(seen))

@@ -46,3 +46,15 @@ def test_a_fault_is_reported(nvrtc, body, message):
 )
 def test_address_spaces_are_translated(metal, cuda):
     assert launch.to_cuda(metal) == cuda
+
+
+def test_each_signature_has_its_own_cuda_kernel(monkeypatch):
+    built = []
+    monkeypatch.setattr(launch, "_gpu", lambda: "cuda")
+    monkeypatch.setattr(mx.fast, "cuda_kernel", lambda **definition: built.append(definition) or dict)
+    kernel = launch.Kernel("triple_scan", ["x"], ["y"])
+    for dtype in (mx.float32, mx.bfloat16, mx.float32):
+        kernel(inputs=[mx.zeros(1, dtype)], output_dtypes=[mx.float32])
+    assert len(built) == len({definition["name"] for definition in built}) == 2
+    assert "__shared__" in built[0]["source"]
+    assert built[0]["header"].startswith(launch.read_text("prelude.cuh"))
