@@ -1,7 +1,10 @@
 """Shows a run as it trains: a bar on a terminal, and a line now and then in a log."""
 
 import time
+from collections import deque
+from contextlib import suppress
 from datetime import timedelta
+from statistics import fmean
 from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn
@@ -13,7 +16,7 @@ from mlx_triple.training.events import Observer, Start
 from .common import console
 
 SECONDS_BETWEEN_LINES = 15
-LOSS_SMOOTHING = 0.9
+LOSSES_AVERAGED = 10
 
 
 def show_sample(title: str, text: str) -> None:
@@ -32,7 +35,7 @@ class TrainingDisplay(Observer):
         )
         self._task = self._bar.add_task("")
         self._line_at = time.monotonic()
-        self._loss: float | None = None
+        self._losses: deque[float] = deque(maxlen=LOSSES_AVERAGED)
         self._first: tuple[int, float] | None = None
 
     def __enter__(self) -> "TrainingDisplay":
@@ -40,7 +43,8 @@ class TrainingDisplay(Observer):
 
     def __exit__(self, *_: object) -> None:
         if self._bar.live.is_started:
-            self._bar.stop()
+            with suppress(OSError):  # the terminal may have closed
+                self._bar.stop()
 
     def _show(self, done: int, total: int, status: str) -> None:
         if console.is_interactive:
@@ -71,8 +75,8 @@ class TrainingDisplay(Observer):
 
     def stepped(self, step: int, loss: float, tokens_per_second: float) -> None:
         iters, now = self.start.settings.recipe.iters, time.monotonic()
-        self._loss = loss if self._loss is None else LOSS_SMOOTHING * self._loss + (1 - LOSS_SMOOTHING) * loss
-        status = f"step {step:,}/{iters:,}  loss {self._loss:.3f}"
+        self._losses.append(loss)
+        status = f"step {step:,}/{iters:,}  loss {fmean(self._losses):.3f}"
         if self._first is None:
             self._first = step, now
         else:

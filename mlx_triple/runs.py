@@ -24,7 +24,13 @@ MODEL_FILE_TEXT = "from mlx_triple.mlx_lm_model import Model, ModelArgs  # noqa:
 def load(path: str | Path) -> tuple[LanguageModel, Tokenizer]:
     """The model, in evaluation mode, and tokenizer of a folder. No code in the folder is executed."""
     folder = Path(path).expanduser()
-    return load_model(folder), load_tokenizer(str(folder.absolute()))
+    model, tokenizer = load_model(folder), load_tokenizer(str(folder.absolute()))
+    if tokenizer.vocab_size > model.config.vocab_size:
+        raise UserError(
+            f"{folder} is damaged: its tokenizer has {tokenizer.vocab_size:,} tokens and its model "
+            f"{model.config.vocab_size:,}"
+        )
+    return model, tokenizer
 
 
 def read_config(path: str | Path) -> dict[str, Any]:

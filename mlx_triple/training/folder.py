@@ -4,6 +4,7 @@ A checkpoint is `model.safetensors` and the optimizer file of the step that it n
 is written first, under a name of its own, so renaming the weights into place commits both.
 """
 
+import dataclasses
 import itertools
 import os
 import shutil
@@ -11,18 +12,21 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
+import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
 
 from .. import runs, storage
+from ..data.corpus import Corpus
 from ..data.tokenizer import Tokenizer
 from ..errors import UserError
 from ..models.model import LanguageModel
 from .loop import Trainer
 from .metrics import METRICS
 from .settings import Settings
+from .totals import Totals
 
 SETTINGS = "settings.json"
 LOCK = ".lock"
@@ -41,6 +45,24 @@ def check_writable(path: Path) -> None:
         raise UserError(f"cannot write a run to {path}: {nearest} is a file")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise UserError(f"cannot write a run to {path}: {nearest} is not writable")
+
+
+class Checkpoint(NamedTuple):
+    folder: Path
+    step: int
+    weights: dict[str, mx.array]
+    optimizer_state: dict[str, mx.array]
+    fingerprints: dict[str, str]
+    train_tokens: int
+    totals: Totals
+
+    def restore(self, trainer: Trainer) -> None:
+        runs.set_weights(trainer.model, self.weights, self.folder)
+        saved, fresh = self.optimizer_state, dict(tree_flatten(trainer.optimizer.state))
+        if {name: fresh[name].shape for name in fresh} != {name: saved[name].shape for name in saved}:
+            raise UserError(f"{self.folder} is damaged: its optimizer state does not fit its {SETTINGS}")
+        trainer.optimizer.state = tree_map_with_path(lambda name, _: saved[name], trainer.optimizer.state)
+        trainer.step = self.step
 
 
 class RunFolder:
@@ -111,8 +133,13 @@ class RunFolder:
     def _optimizer_path(self, step: int) -> Path:
         return self.path / f"optimizer-{step:08d}.safetensors"
 
-    def save(self, trainer: Trainer, notes: dict[str, Any]) -> None:
-        """Replace the checkpoint. `restore` gives `notes` back."""
+    def save(self, trainer: Trainer, corpus: Corpus, totals: Totals) -> None:
+        """Replace the checkpoint."""
+        notes = {
+            "fingerprints": corpus.fingerprints,
+            "train_tokens": len(corpus.train),
+            "totals": dataclasses.asdict(totals),
+        }
         state = dict(tree_flatten(trainer.optimizer.state))
         try:
             if (self.path / METRICS).exists():
@@ -132,24 +159,21 @@ class RunFolder:
             if path != self._optimizer_path(step):
                 path.unlink()
 
-    def restore(self, trainer: Trainer) -> dict[str, Any]:
-        """Put the checkpoint's weights, optimizer state and step into `trainer`."""
+    def read_checkpoint(self) -> Checkpoint:
         weights, header = storage.read_arrays(self.path / runs.WEIGHTS)
         if "step" not in header:
             raise UserError(
                 f"{self.path / runs.WEIGHTS} was not written by train, so it has no optimizer state. "
                 "--init-from starts a new run from it."
             )
-        runs.set_weights(trainer.model, weights, self.path)
         path = self._optimizer_path(header["step"])
-        saved, notes = storage.read_arrays(path)
-        expected = dict(tree_flatten(trainer.optimizer.state))
-        if {name: expected[name].shape for name in expected} != {name: saved[name].shape for name in saved}:
-            raise UserError(f"{path} is damaged: it does not fit the optimizer in {SETTINGS}")
-        trainer.optimizer.state = tree_map_with_path(lambda name, _: saved[name], trainer.optimizer.state)
-        trainer.step = header["step"]
-        self._keep_only(trainer.step)
-        return notes
+        state, notes = storage.read_arrays(path)
+        try:
+            progress = notes["fingerprints"], notes["train_tokens"], Totals(**notes["totals"])
+        except (KeyError, TypeError):
+            raise UserError(f"{path} is damaged: its metadata is missing") from None
+        self._keep_only(header["step"])
+        return Checkpoint(self.path, header["step"], weights, state, *progress)
 
     def read_best(self) -> dict[str, Any]:
         """The `step` and `val_loss` of the best model, or nothing if there is none."""

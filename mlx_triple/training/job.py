@@ -57,8 +57,8 @@ def train(
                 folder.check_unused()
             elif peers.leads:
                 check_writable(DEFAULT_PARENT)
-        checkpoint = folder if resume and folder and folder.has_begun else None
-        setup = set_up(resolved, checkpoint, peers, observer)
+        resumed = folder if resume and folder and folder.has_begun else None
+        setup = set_up(resolved, resumed, peers, observer)
 
         stop = StopRequest()
         held.enter_context(stop.listening())
@@ -76,7 +76,7 @@ def train(
 
     fields = peers.value_of_lead(_results(recorder) if recorder else None)
     summary = Summary(**fields, rank=peers.rank)
-    if signal:
+    if signal := signal or stop.signal:
         raise Interrupted(signal, summary)
     if recorder and (summary.val_loss or 0) > 2 * math.log(setup.settings.model.vocab_size):
         logger.warning("The model is far worse than guessing. Try a lower --learning-rate, or more data.")

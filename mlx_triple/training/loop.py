@@ -187,9 +187,9 @@ def _apply(
     optimizer: Optimizer, clip: float, parameters: Tree, state: Tree, gradients: Tree, factor: mx.array
 ) -> tuple[Tree, Tree, mx.array]:
     """The new parameters and optimizer state, and the gradient's norm. The optimizer is left as it was."""
-    norm = mx.sqrt(
-        mx.stack([gradient.square().sum() for gradient in dict(tree_flatten(gradients)).values()]).sum()
-    )
+    # One reduction, because a small model on a GPU is bound by the number of launches.
+    flat = mx.concatenate([gradient.flatten() for gradient in dict(tree_flatten(gradients)).values()])
+    norm = mx.sqrt(flat.square().sum())
     if clip:
         shrink = mx.minimum(clip / (norm + 1e-6), 1.0)
         gradients = tree_map(lambda gradient: gradient * shrink, gradients)

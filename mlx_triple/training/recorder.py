@@ -1,6 +1,5 @@
 """What happens between steps: saving, validating, logging and sampling."""
 
-import dataclasses
 import itertools
 import logging
 import math
@@ -74,8 +73,7 @@ class Recorder:
         if self.trainer.step:
             window = next(eval_batches(self.corpus.val, 1, self.recipe.seq_len))
             self._evaluate(iter([window._replace(weights=window.weights + 1)]))
-        notes = {"fingerprints": self.corpus.fingerprints, "totals": dataclasses.asdict(self.totals)}
-        self.folder.save(self.trainer, notes)
+        self.folder.save(self.trainer, self.corpus, self.totals)
         self._saved_at = time.monotonic()
 
     def report(self) -> None:

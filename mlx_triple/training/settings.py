@@ -185,7 +185,9 @@ def _whole(epochs: float) -> int:
 
 def _refuse_changes(given: Mapping[str, Any], saved: Mapping[str, Any], why: str) -> None:
     changes = [
-        f"{flag(name)} is {saved[name]}, not {value}" for name, value in given.items() if value != saved[name]
+        f"{flag(name)} is {'not set' if saved[name] is None else saved[name]}, not {value}"
+        for name, value in given.items()
+        if value != saved[name]
     ]
     if changes:
         raise UserError(f"{why}: its {'; its '.join(changes)}")

@@ -55,19 +55,23 @@ def settings_of_new_run(given: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def set_up(settings: Settings, checkpoint: RunFolder | None, peers: Peers, observer: Observer) -> Setup:
-    """The quick checks come first. Only the first process has the `checkpoint` of a resumed run."""
+def set_up(settings: Settings, resumed: RunFolder | None, peers: Peers, observer: Observer) -> Setup:
+    """The quick checks come first. Only the first process has the folder of a `resumed` run."""
     options = settings.options
     check_trackers(options.report_to)
     if settings.recipe.batch_size < peers.size:
         raise UserError(
             f"--batch-size {settings.recipe.batch_size} cannot be shared by {peers.size} processes"
         )
-    tokenizer = load_tokenizer(str(checkpoint.path.absolute()) if checkpoint else options.tokenizer)
+    tokenizer = load_tokenizer(str(resumed.path.absolute()) if resumed else options.tokenizer)
     settings = replace(settings, model=replace(settings.model, vocab_size=tokenizer.vocab_size))
     check_memory(settings, peers.size)
+    checkpoint = resumed.read_checkpoint() if resumed else None
 
-    corpus = prepare_corpus(settings.data, tokenizer, settings.recipe.seq_len, observer.tokenizing)
+    unchanged = checkpoint.fingerprints if checkpoint else None
+    corpus = prepare_corpus(
+        settings.data, tokenizer, settings.recipe.seq_len, observer.tokenizing, unchanged=unchanged
+    )
     prompt = choose_prompt(settings, corpus)
     source, settings = _plan_steps(settings, corpus)
     is_resumed = peers.value_of_lead(checkpoint is not None)
@@ -85,18 +89,17 @@ def set_up(settings: Settings, checkpoint: RunFolder | None, peers: Peers, obser
         gradient_checkpointing=options.grad_checkpoint,
         group=peers.group,
     )
-    totals = Totals()
     if checkpoint:
-        notes = checkpoint.restore(trainer)
-        corpus.check_unchanged(notes["fingerprints"])
-        totals = Totals(**notes["totals"])
+        if checkpoint.train_tokens != len(corpus.train):
+            raise UserError("the files are this run's, but --data and --val-data divide them in another way")
+        checkpoint.restore(trainer)
         if trainer.step > settings.recipe.iters:
             raise UserError(
-                f"{checkpoint.path} is at step {trainer.step}, past the {settings.recipe.iters} asked for: "
+                f"{checkpoint.folder} is at step {trainer.step}, past the {settings.recipe.iters} asked for: "
                 "the length counts from the start of the run"
             )
     _agree(peers, settings, corpus, trainer)
-    return Setup(settings, corpus, trainer, totals, prompt)
+    return Setup(settings, corpus, trainer, checkpoint.totals if checkpoint else Totals(), prompt)
 
 
 def _plan_steps(settings: Settings, corpus: Corpus) -> tuple[BatchSource, Settings]:

@@ -171,6 +171,13 @@ def test_data_may_move_but_not_change(cli, tmp_path, monkeypatch):
     assert "moved.txt has changed" in refusal(cli("train", "--out=.", "--resume", "--iters=4"))
 
 
+def test_a_training_file_cannot_become_validation_data(tmp_path):
+    (tmp_path / "more.txt").write_text("more words " * 20)
+    train("run", iters=1, **TINY | {"data": [TEXT, "more.txt"]})
+    with pytest.raises(UserError, match="--val-data"):
+        train("run", resume=True, iters=2, data=TEXT, val_data="more.txt")
+
+
 def test_a_torn_or_early_row_is_dropped(run):
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "train_loss": 1.0}\n{"step": 8, "train_lo')

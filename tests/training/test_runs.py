@@ -10,7 +10,7 @@ import pytest
 import mlx_triple
 from mlx_triple import UserError, runs
 from mlx_triple.training.job import train
-from tests.training.support import weights
+from tests.training.support import SHAPE, weights
 
 
 def edit_json(path, **values):
@@ -52,6 +52,13 @@ def test_damage_is_named_on_loading_and_on_resuming(run, damage, cause):
         mlx_triple.load(run)
     with pytest.raises(UserError, match=cause):
         train(run, resume=True, iters=7)
+
+
+def test_a_tokenizer_too_large_for_the_model_is_refused(finished, tmp_path):
+    model = mlx_triple.build_model("transformer", vocab_size=100, **SHAPE)
+    runs.save_model(tmp_path / "mixed", model, mlx_triple.load(finished)[1])
+    with pytest.raises(UserError, match="tokenizer has 259 tokens"):
+        mlx_triple.load(tmp_path / "mixed")
 
 
 def test_weights_of_another_shape_are_refused(run):

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
+from mlx_triple.cli.train_options import setting_parameters
 
 from mlx_triple import ARCHITECTURES, SIZES, UserError
-from mlx_triple.cli.train_options import setting_parameters
 from mlx_triple.training import memory
 from mlx_triple.training.config_file import read_config_file
 from mlx_triple.training.recipe import make_recipe
