@@ -42,10 +42,14 @@ def save_result(name: str, result: dict[str, Any], folder: Path = RESULTS) -> Pa
     return draft.replace(path)
 
 
+def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [columns, ["---"] + ["---:"] * (len(columns) - 1), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
 def publish_table(page: str, name: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Rewrite the table between `<!-- name -->` and `<!-- /name -->` in `docs/page`, and print it."""
-    lines = [columns, ["---"] + ["---:"] * (len(columns) - 1), *rows]
-    table = "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+    table = markdown_table(columns, rows)
     print(f"{name}\n{table}\n")
     path = DOCS / page
     before, start, rest = path.read_text().partition(f"<!-- {name} -->")

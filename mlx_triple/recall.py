@@ -52,7 +52,11 @@ class RecallConfig:
     @property
     def trained(self) -> tuple[int, int]:
         """The length and the number of pairs in training."""
-        return self.seq_len or TASKS[self.task].seq_len, self.pairs or TASKS[self.task].pairs
+        task = TASKS[self.task]
+        length = self.seq_len or task.seq_len
+        # MQAR's usual pairs fill its usual length, so a shorter sequence holds fewer.
+        fitting = max(1, length // 4) if self.task == "mqar" else task.pairs
+        return length, self.pairs or min(task.pairs, fitting)
 
     @property
     def scored(self) -> tuple[int, int]:

@@ -60,20 +60,26 @@ def recall(
     from mlx_triple import recall as library
     from mlx_triple.data.recall_tasks import TASKS
 
-    config = library.RecallConfig(**{f.name: given[f.name] for f in fields(library.RecallConfig) if f.name in given})
+    config = library.RecallConfig(
+        **{f.name: given[f.name] for f in fields(library.RecallConfig) if f.name in given}
+    )
     shape = {name: given.get(name) for name in ("d_model", "layers", "heads", "state_dim", "gate_bias")}
     model_config = config.model_config(arch or "triple", size, shape)
     results = []
     for seed in common.parse_integers(seeds, "--seeds", minimum=0):
         trainer = library.start(config, model_config, seed)
         with Progress(console=common.console, transient=True, disable=not common.console.is_terminal) as bar:
-            losses = [step.loss for step in bar.track(trainer.run(), config.iters, description=f"seed {seed}")]
+            losses = [
+                step.loss for step in bar.track(trainer.run(), config.iters, description=f"seed {seed}")
+            ]
         accuracy = library.accuracy(trainer.model, config, seed)
         common.console.print(f"seed {seed}: {accuracy:.1%} after {config.iters} steps")
         results.append({"seed": seed, "accuracy": accuracy, "train_loss": losses[-1]})
 
     if TASKS[config.task].ruler:
-        common.console.print("This is a token-level form of a RULER task: not comparable with RULER's scores.")
+        common.console.print(
+            "This is a token-level form of a RULER task: not comparable with RULER's scores."
+        )
     if as_json:
         about = {"arch": model_config.arch, "task": config.task, "eval_seq_len": config.scored[0]}
         common.emit_json([{**result, **about} for result in results])

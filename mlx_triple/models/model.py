@@ -28,12 +28,7 @@ class LanguageModel(nn.Module):
         self.final_norm = make_norm(config)
         if config.query == "token":
             self.retrieval = TokenRetrieval(config)
-            self.retrieval.x = config.x
-        if (
-            config.query != "none"
-            and config.fusion == "logits"
-            and (config.query != "token" or "N" in config.x)
-        ):
+        elif config.query != "none" and config.fusion == "logits":
             self.retrieval_norm = make_norm(config)
         if config.side_layer:
             self.side = Block(dataclasses.replace(config, mixer="dense", ffn="gelu"), retrieves=False)
@@ -115,8 +110,7 @@ class LanguageModel(nn.Module):
             (side,) = self.side(hidden, tokens, table, drop.split(), a=a, cache=_take(self.side, caches))
             hidden = hidden + self.side_norm(side)
         if "retrieval" in self:
-            found = self.retrieval(hidden, tokens, table, next(caches, None), shares[-1])
-            hidden = hidden + (self.retrieval_norm(found) if "N" in self.config.x else found)
+            hidden = hidden + self.retrieval(hidden, tokens, table, next(caches, None), shares[-1])
         return hidden
 
     def _positions(self, batch: int, time: int, cache: Any) -> mx.array:

@@ -14,7 +14,7 @@ import mlx.nn as nn
 from .. import ops
 from ..ops import retrieve_plain
 from .config import ModelConfig
-from .layers import linear, routed, with_history
+from .layers import linear, make_norm, routed, with_history
 
 START_TEMPERATURE = 8.0
 
@@ -143,6 +143,10 @@ class TokenRetrieval(Retrieval):
 
     CACHE_SLOTS = 4
 
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.norm = make_norm(config)
+
     def __call__(
         self, z: mx.array | None, tokens: mx.array, table: mx.array, cache: Any, key_share: mx.array | None
     ) -> mx.array:
@@ -150,10 +154,8 @@ class TokenRetrieval(Retrieval):
         ids = self.recent_ids(tokens, cache, mask)
         table, keys = self.tables(table, cache)
         found = self.look_up(_rows(table, tokens), table, keys, ids[:, 1:-1], tokens, cache, mask, key_share)
-        if "N" not in self.x:
-            found = mx.fast.rms_norm(found, None, 1e-5)
         both = with_history(found, 1, cache, 3, mask)
         if cache is not None:
             cache.advance(tokens.shape[1])
-        now, before = mx.split(mx.sigmoid(self.gate(z)), 2, axis=-1)
-        return now * found + before * both[:, :-1]
+        amount, lag = mx.split(mx.sigmoid(self.gate(z)), 2, axis=-1)
+        return amount * self.norm(found + lag * (both[:, :-1] - found))

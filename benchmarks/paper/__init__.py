@@ -1,0 +1,1 @@
+"""The paper's tables, rerun through the package's own training loop."""
