@@ -174,13 +174,12 @@ def least_memory(config: ModelConfig, workload: Workload) -> int:
     fused = mx.default_device() == mx.gpu and (
         mx.cuda.is_available() or width // config.heads in FUSED_HEAD_WIDTHS
     )
-    if config.attends and not fused:
-        per_token += config.heads * length
+    scores = config.heads * length if config.attends and not fused else 0
     weights = width * (config.vocab_size + 2 * config.layers * config.ffn_width)
     if workload.mode == "train":
-        per_token, weights = per_token * (config.layers + 1), 4 * weights
-    elif workload.mode == "forward":
-        per_token = max(per_token, config.vocab_size)
+        per_token, weights = (per_token + scores) * (config.layers + 1) + scores, 4 * weights
+    else:
+        per_token = max(per_token + 2 * scores, config.vocab_size * (workload.mode == "forward"))
     cached = 2 * config.layers * length * width if workload.mode == "decode" and config.attends else 0
     numbers = weights + workload.batch_size * (at_once * per_token + cached + length)
     return numbers * DTYPES[workload.dtype].size

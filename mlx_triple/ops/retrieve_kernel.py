@@ -111,6 +111,8 @@ def _launch(
     group: int = GROUP,
     **template: Any,
 ) -> list[mx.array]:
+    # MLX's CUDA build may tell compiled kernels apart by their template values alone.
+    template |= {f"TYPE_{n}": x.dtype for n, x in enumerate(inputs) if mx.issubdtype(x.dtype, mx.floating)}
     return kernel(
         inputs=[mx.array([int(size) for size in sizes], mx.int32), *inputs],
         template=list(template.items()),
@@ -124,10 +126,10 @@ def _launch(
 def _forward(call: _Call, *arrays: mx.array) -> list[mx.array]:
     """The result, the choices' weights (B, T, k) and rows (2, B, T, k), then the new memory if one came."""
     queries, keys, values = arrays[:3]
-    entries, table = arrays[3:6], arrays[6:]
+    entries, table = arrays[3:6], list(arrays[6:])
     batch, length, width = queries.shape
     key_count, (value_count, value_width) = len(keys), values.shape
-    template = {"T": values.dtype, "TOPK": call.k, "WIDTH": width, "VALUE_WIDTH": value_width}
+    template: dict[str, Any] = {"T": values.dtype, "TOPK": call.k, "WIDTH": width, "VALUE_WIDTH": value_width}
 
     # A query scores a table of every key and then its own chunk. A chunk that grows with the table keeps
     # the tables to a few hundred bytes a step, and a short sequence is cheaper with no table at all.

@@ -5,7 +5,7 @@ ranked by score and then by latest position, and within a group only the last k 
 query scores each group once and chooses among k × k candidates.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import mlx.core as mx
 
@@ -40,13 +40,17 @@ def topk_retrieve(
     return attend(queries, keys, values, chosen.found), memory
 
 
-@mx.custom_function
 def gather_rows(table: mx.array, ids: mx.array) -> mx.array:
     """`table[ids]`. Its gradient is added up in float32: in bfloat16 a common row's sum stops growing."""
+    return cast(mx.array, _gather(table, ids))
+
+
+@mx.custom_function
+def _gather(table: mx.array, ids: mx.array) -> mx.array:
     return table[ids]
 
 
-@gather_rows.vjp
+@_gather.vjp
 def _(primals: tuple[mx.array, mx.array], cotangent: mx.array, output: mx.array) -> tuple[mx.array, mx.array]:
     table, ids = primals
     return mx.zeros(table.shape).at[ids].add(cotangent).astype(table.dtype), mx.zeros_like(ids)
@@ -66,6 +70,8 @@ def select(
     """Choose each query's k entries, and write the new entries into `memory`."""
     queries, keys = (mx.stop_gradient(x).astype(mx.float32) for x in (queries, keys))
     batch, time = key_ids.shape
+    if memory and time == 1:
+        return _select_step(queries, keys, k, key_ids, value_ids, memory)
     rows, steps = mx.arange(batch)[:, None], mx.arange(time)
     base = memory[0][:, :, 0].max(axis=1, keepdims=True) if memory else mx.zeros((batch, 1), mx.int32)
 
@@ -116,6 +122,28 @@ def select(
         new_positions, new_ids = recent_of(mx.arange(len(keys))[None], latest)
         memory = new_positions, new_ids
     return selection, memory
+
+
+def _select_step(
+    queries: mx.array, keys: mx.array, k: int, key_ids: mx.array, value_ids: mx.array, memory: Memory
+) -> tuple[Selection, Memory]:
+    """`select` for a decoded token, whose cost is the number of operations: write the entry, then rank."""
+    rows, row = mx.arange(len(key_ids))[:, None], mx.maximum(key_ids, 0)
+    written, position = (key_ids >= 0)[..., None], memory[0].max(axis=(1, 2), keepdims=True) + 1
+
+    def push(table: mx.array, newest: mx.array) -> mx.array:
+        old, table = table[rows, row], mx.array(table)
+        table[rows, row] = mx.where(written, mx.concatenate([newest, old[..., :-1]], axis=2), old)
+        return table
+
+    positions, ids = push(memory[0], position), push(memory[1], value_ids[..., None])
+    scores = _ordered(queries @ keys.T).squeeze(1)
+    best = _top(_ranks(scores, positions[..., 0]), k)
+    ranks = _ranks(scores[rows, best][..., None], positions[rows, best]).flatten(1)
+    winners = _top(ranks, k)
+    chosen = best[rows, winners // k]
+    selection = (chosen, ids[rows, chosen, winners % k], ranks[rows, winners] != LOWEST_RANK)
+    return Selection(*(mx.stop_gradient(part[:, None]) for part in selection)), (positions, ids)
 
 
 def _best_groups(
