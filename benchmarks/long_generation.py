@@ -6,6 +6,7 @@ The weights are random: no operation's cost depends on their values.
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -67,12 +68,14 @@ def decode(model, tokenizer, prompt: list[int], count: int) -> list[dict]:
 
 
 def command_seconds(arguments: list[str], repeats: int) -> float:
-    """The median wall time of a new process, after one that warms the caches."""
-    seconds = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "mlx_triple.cli", *arguments], check=True, capture_output=True)
-        seconds.append(time.perf_counter() - start)
+    """The median wall time of a new process, after one that compiles bytecode as installing would."""
+    command, seconds = [sys.executable, "-m", "mlx_triple.cli", *arguments], []
+    with tempfile.TemporaryDirectory() as bytecode:
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+        for _ in range(repeats + 1):
+            start = time.perf_counter()
+            subprocess.run(command, check=True, capture_output=True, env=environment)
+            seconds.append(time.perf_counter() - start)
     return statistics.median(seconds[1:])
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 
 # How long the batch runs before new requests join it. mlx-lm's half second outlasts a small model's reply.
 ADMISSION_SECONDS = 0.01
+
+
+@dataclass
+class Request(server.CompletionRequest):
+    ids: list[int]  # the prompt, encoded
+    abandoned: Callable[[], bool]  # whether the client has hung up
 
 
 class _TokenizerView:
@@ -95,7 +101,7 @@ class _PromptCache(LRUPromptCache):
 
 
 class Engine(server.ResponseGenerator):
-    """Batches requests whose `prompt` is already ids. The thread starts at once."""
+    """Batches each `Request` with those that are running. The thread starts at once."""
 
     def __init__(self, settings: Namespace, model: LanguageModel, tokenizer: Tokenizer) -> None:
         self.config = model.config
@@ -103,8 +109,13 @@ class Engine(server.ResponseGenerator):
         super().__init__(_OneModel(settings, model, tokenizer), _PromptCache(settings.prompt_cache_size))
         self._time_budget = server.TimeBudget(ADMISSION_SECONDS)
 
+    def _run_generate(self) -> None:
+        super()._run_generate()
+        # Left to the thread's exit, MLX's clean-up races with the interpreter's and aborts the process.
+        mx.clear_streams()
+
     def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> tuple[Any, ...]:
-        return request.prompt, [request.prompt[:]], ["assistant"], "normal", None
+        return request.ids, [request.ids[:]], ["assistant"], "normal", None
 
     def generate(
         self, request: Any, generation_args: Any, progress_callback: Callable[[int, int], None] | None = None
@@ -113,7 +124,16 @@ class Engine(server.ResponseGenerator):
         context, responses = super().generate(
             request, replace(generation_args, stop_words=[]), progress_callback
         )
-        return context, _until_stop(responses, generation_args.stop_words)
+        return context, _until_stop(self._while_wanted(responses, request), generation_args.stop_words)
+
+    def _while_wanted(
+        self, responses: Iterator[server.Response], request: Request
+    ) -> Iterator[server.Response]:
+        """mlx-lm would finish a reply that nobody waits for, holding up other requests and the shutdown."""
+        for response in responses:
+            if self._stop or request.abandoned():
+                raise ConnectionAbortedError
+            yield response
 
 
 def _until_stop(responses: Iterator[server.Response], stop_words: list[str]) -> Iterator[server.Response]:

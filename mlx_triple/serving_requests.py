@@ -6,18 +6,16 @@ import ipaddress
 import json
 import logging
 import math
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+import socket
+from typing import Any
 
 from mlx_lm import server
 
 from .errors import UserError
 from .generation import fit_max_tokens, prompt_ids
 from .sampling import Sampling
+from .serving_engine import Engine, Request
 from .streaming import printable
-
-if TYPE_CHECKING:
-    from .serving_engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +84,7 @@ class Handler(server.APIHandler):
         try:
             super().validate_model_parameters()
             self._check_fields()
-            self._ids: Any = self._chat_ids() if "chat" in self.path else self._text_ids()
+            self._ids = self._chat_ids() if "chat" in self.path else self._text_ids()
             asked = self.body.get("max_completion_tokens", self.body.get("max_tokens"))
             self.max_tokens = fit_max_tokens(self.response_generator.config, len(self._ids), asked)
         except ValueError as error:
@@ -140,6 +138,7 @@ class Handler(server.APIHandler):
         messages = self.body.get("messages")
         if not (messages and isinstance(messages, list) and all(_is_message(item) for item in messages)):
             raise UserError("messages must be a list of objects with a role and a content")
+        # This refuses anything but text, so mlx-lm is left with no image link to fetch.
         server.process_message_content(messages)
         tokenizer = self.response_generator.tokenizer
         if tokenizer.chat:
@@ -147,12 +146,16 @@ class Handler(server.APIHandler):
         # A model that was trained without a template has never seen roles, so it continues the text.
         return prompt_ids(tokenizer, "\n".join(message["content"] for message in messages), chat=False)
 
-    def handle_text_completions(self) -> server.CompletionRequest:
-        return replace(super().handle_text_completions(), prompt=self._ids)
+    def handle_completion(self, request: server.CompletionRequest, stop_words: list[str]) -> None:
+        super().handle_completion(
+            Request(**vars(request), ids=self._ids, abandoned=self._hung_up), stop_words
+        )
 
-    def handle_chat_completions(self) -> server.CompletionRequest:
-        # The messages hold only text by now, so mlx-lm finds no image link to fetch.
-        return replace(super().handle_chat_completions(), prompt=self._ids)
+    def _hung_up(self) -> bool:
+        try:
+            return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
 
     def handle_models_request(self) -> None:
         """List the run alone, where mlx-lm lists the user's downloads and the run's full path."""

@@ -9,6 +9,7 @@ import pytest
 import mlx_triple
 from mlx_triple import ARCHITECTURES
 from mlx_triple.generation import complete
+from mlx_triple.ops import dispatch
 from tests.generation.support import TABLE, TEXT, Scripted, mlx_lm_command
 
 TOKENIZERS = ("byte", "minimind", "sentencepiece")
@@ -73,3 +74,11 @@ def test_padding_in_a_batch_does_not_count_against_the_position_table(run_of):
     caches, rest = [cache, model.make_cache()], [prompts[0][-3:], prompts[1]]
     batch = mlx_lm.batch_generate(model, wrapper, rest, prompt_caches=caches, max_tokens=4)
     assert batch.texts == [mlx_lm.generate(model, wrapper, prompt, max_tokens=4) for prompt in prompts]
+
+
+def test_chunked_prefill_and_decoding_through_the_kernels_give_the_plain_text(run_of, kernels):
+    model, tokenizer = mlx_triple.load(run_of())
+    options = {"temp": 0, "max_tokens": 4, "prefill_step_size": 32}
+    with dispatch.force("plain"):
+        expected = complete(model, tokenizer, TEXT[:64], **options).samples
+    assert complete(model, tokenizer, TEXT[:64], **options).samples == expected

@@ -3,7 +3,11 @@
 import contextlib
 import http.client
 import json
+import re
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -35,13 +39,16 @@ def running(server):
             thread.join()
 
 
+def connect(url):
+    # A proxy from the environment must not see these requests.
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=direct)
+
+
 @contextlib.contextmanager
 def serving(run, **options):
-    with running(Server(run, port=0, **options)) as server:
-        # A proxy from the environment must not see these requests.
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        with openai.OpenAI(base_url=server.url, api_key="none", max_retries=0, http_client=direct) as client:
-            yield client
+    with running(Server(run, port=0, **options)) as server, connect(server.url) as client:
+        yield client
 
 
 @pytest.fixture(scope="module")
@@ -212,19 +219,39 @@ def test_only_loopback_and_allowed_pages_get_in(client):
     assert (status, headers["Access-Control-Allow-Origin"]) == (200, "https://friend.example")
 
 
+def test_an_endless_request_ends_when_its_client_leaves_or_the_server_closes(run_of):
+    # With a seed it runs alone, so the request after it and the shutdown both wait for its end.
+    endless = {"prompt": "a", "max_tokens": 10**9, "seed": 0}
+    with contextlib.ExitStack() as connections, serving(run_of("transformer-modern")) as client:
+        leaving, staying = (http.client.HTTPConnection("127.0.0.1", client.base_url.port) for _ in range(2))
+        connections.callback(staying.close)
+        leaving.request("POST", "/v1/completions", json.dumps(endless))
+        leaving.close()
+        assert ask(client, "a", timeout=120)
+        staying.request("POST", "/v1/completions", json.dumps({**endless, "stream": True}))
+        assert connections.enter_context(staying.getresponse()).read(1)
+
+
 def test_a_port_in_use_is_named(client, run_of):
     with pytest.raises(UserError, match=f"port {client.base_url.port}"):
         Server(run_of(), port=client.base_url.port)
 
 
-def test_the_command_serves_on_loopback_with_no_origins_until_interrupted(cli, run_of, monkeypatch):
-    started = []
-
-    def interrupt(server):
-        started.append(server.engine)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Server, "serve_forever", interrupt)
-    result = cli("serve", run_of(), "--port", 0)
-    assert result.code == 0 and "http://127.0.0.1:" in result.err
-    assert started[0].cli_args.allowed_origins == [] and not started[0].is_healthy
+def test_the_command_serves_on_loopback_to_no_page_and_stops_cleanly(run_of):
+    # A shell that runs the tests in the background has told its children to ignore Ctrl-C.
+    start = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "from mlx_triple.cli.main import main; main()"
+    )
+    command = [sys.executable, "-c", start, "serve", run_of(), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8") as process:
+        try:
+            url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
+            assert url.startswith("http://127.0.0.1:")
+            with connect(url) as client:
+                assert ask(client, "a") == local(run_of(), "a")
+                assert raw(client, "GET", "/health", Origin="http://localhost:3000")[0] == 403
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 0
