@@ -83,7 +83,8 @@ def examine() -> Report:
 
 def _examine_op(op: FusedOp) -> KernelReport:
     work = op.workload()
-    mx.eval(work.arrays)
+    # One call evaluates the inputs, those in the probe's closure too, so that making them is not timed.
+    mx.eval(work.call(op.plain, *work.arrays))
     report = functools.partial(KernelReport, op.name, work.name)
     if not launch.platform():
         return report("no GPU", _milliseconds(work, [op.plain])[0])
