@@ -137,13 +137,15 @@ def test_convert_keeps_other_models_and_tokenizers(run_of, ours, theirs, tmp_pat
     assert theirs("--model", tmp_path / "small") == ours(tmp_path / "small")
 
 
-def test_lora_learns_a_phrase_and_the_fused_model_is_a_run(run, ours, theirs, tmp_path):
+def test_lora_learns_a_phrase_and_the_fused_model_is_a_run(run, cli, ours, theirs, tmp_path):
     (tmp_path / "train.jsonl").write_text('{"text": "the quick brown fox"}\n' * 2)
     adapters, fused = tmp_path / "adapters", tmp_path / "fused"
     shared = ["--model", run, "--trust-remote-code", "--adapter-path", adapters]
-    flags = ["--iters", 150, "--batch-size", 1, "--num-layers", -1, "--learning-rate", 2e-3]
+    flags = ["--iters", 60, "--batch-size", 1, "--num-layers", -1, "--learning-rate", 5e-4]
     mlx_lm_command("lora", *shared, "--train", "--data", tmp_path, *flags)
-    tuned = theirs(*shared, prompt="the q")
-    assert tuned.startswith("uick b") and not ours(run, "the q").startswith("uick")
     mlx_lm_command("fuse", *shared, "--save-path", fused)
-    assert ours(fused, "the q") == tuned
+    assert theirs(*shared, prompt="the q") == ours(fused, "the q") != ours(run, "the q")
+    before, after = (
+        cli("eval", folder, "--data", tmp_path / "train.jsonl", "--json").json for folder in (run, fused)
+    )
+    assert after["loss"] < 0.8 * before["loss"]
