@@ -64,7 +64,7 @@ def model_config(path: str | Path) -> ModelConfig:
 
 
 def load_model(path: str | Path) -> LanguageModel:
-    """The model of a run, of its `best` folder, or of what `mlx_lm.convert` or `mlx_lm.fuse` made of one."""
+    """The model of a run, of its `best` folder, or of what `mlx_lm.convert` made of one."""
     folder = Path(path).expanduser()
     model = LanguageModel(model_config(folder))
     files = sorted(folder.glob("model*.safetensors"))

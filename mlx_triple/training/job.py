@@ -135,7 +135,7 @@ def _recorded_steps(recorder: Recorder, peers: Peers, stop: StopRequest) -> int:
             signal = stop.signal
         recorder.save()
     except (DivergenceError, SaveError) as error:
-        kept = f"{recorder.folder.path} keeps its checkpoint of step {recorder.folder.saved_step}."
+        kept = f"The run in {recorder.folder.path} keeps its checkpoint of step {recorder.folder.saved_step}."
         error.args = (f"{error} {kept}",)
         raise
     recorder.plot()

@@ -140,6 +140,8 @@ def new_settings(given: Mapping[str, Any], start: ModelConfig | None = None) -> 
     trie, overrides = TrieConfig(**_part(given, "trie")), _part(given, "recipe")
     if trie.objective == "trie" and options.epochs is not None:
         trie, options = replace(trie, super_epochs=_whole(options.epochs)), replace(options, epochs=None)
+    if trie.objective == "trie" and options.grad_accumulation_steps > 1:
+        raise UserError("a trie step takes a whole prefix group, so --grad-accumulation-steps does not apply")
     trie, overrides = trie_config.resolve(trie, overrides)
     recipe = make_recipe(arch, options.size, **overrides)
 

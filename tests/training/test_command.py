@@ -92,6 +92,7 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(cli, monkeypatch):
         ({"report_to": "diary"}, "report_to"),
         ({"sample_prompt": "x" * 200}, "position table"),
         ({"arch": "triple-latent", "routing": "per-leaf"}, "keys and values"),
+        ({"objective": "trie", "grad_accumulation_steps": 2}, "does not apply"),
         ({"batch_size": 10**10}, "Reduce --batch-size"),
         ({"seq_len": 10**9}, "--seq-len"),
         ({"d_model": 10**7}, "Reduce --d-model"),
