@@ -15,22 +15,28 @@ import numpy as np
 
 from .settings import Settings, progress
 
-SMALL_INPUT_BYTES = 20_000
-
-# {text} is the input file and {out} a new folder. The large input is that share of the settings' large size:
-# a command that runs the model over every byte gets less than one that only tokenizes it.
-COMMANDS: tuple[tuple[str, float | None], ...] = (
-    ("--help", None),
-    ("doctor", None),
-    ("train --data {text} --out {out} --size tiny --iters 20", 1),
-    ("info {run}", None),
-    ("eval {run} --data {text}", 1 / 100),
-    ("generate {run} --prompt-file {text} --max-tokens 100 --ignore-eos", 1 / 200),
-    ("tokenizer train --data {text} --out {out} --vocab-size 512", 1 / 10),
-    ("trie stats --data {text} --depth 16", 1 / 10),
-    ("recall --seeds 7 --iters 5", None),
-    ("profile --seq-lens 64", None),
+# {text} is an input file, {run} a trained run and {out} a new folder.
+COMMANDS = (
+    "--help",
+    "doctor",
+    "train --data {text} --out {out} --size tiny --iters 20",
+    "info {run}",
+    "eval {run} --data {text}",
+    "generate {run} --prompt-file {text} --max-tokens 100 --ignore-eos",
+    "tokenizer train --data {text} --out {out} --vocab-size 512",
+    "trie stats --data {text} --depth 16",
+    "recall --seeds 7 --iters 5 --eval-samples 64",
+    "profile --seq-lens 64",
 )
+# The small input's bytes, and the large one's share of the settings' large size. A command that runs the
+# model over every byte gets less than one that only tokenizes it.
+INPUTS = {
+    "train": (20_000, 1),
+    "eval": (2_000, 0.01),
+    "generate": (20, 0.005),
+    "tokenizer": (20_000, 0.1),
+    "trie": (20_000, 0.1),
+}
 
 
 def write_text(path: Path, size: int) -> None:
@@ -60,13 +66,10 @@ def _seconds(template: str, folder: Path, **paths: Path) -> float:
 
 
 def run(settings: Settings) -> dict[str, Any]:
-    cases = [
-        (template, size)
-        for template, share in COMMANDS
-        for size in (
-            [None] if share is None else [SMALL_INPUT_BYTES, int(share * settings.large_input_bytes)]
-        )
-    ]
+    sizes: dict[str, list[int | None]] = {
+        name: [small, int(share * settings.large_input_bytes)] for name, (small, share) in INPUTS.items()
+    }
+    cases = [(template, size) for template in COMMANDS for size in sizes.get(template.split()[0], [None])]
     seconds: dict[tuple[str, int | None], list[float]] = {case: [] for case in cases}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -51,7 +51,7 @@ CPU = dataclasses.replace(
     batch_tokens=512,
     decode_batch=1,
     case_seconds=8,
-    grid_seconds=170,
+    grid_seconds=150,
     kernel_lengths=(512, 4096),
     large_input_bytes=20_000_000,
 )
