@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .models.model import LanguageModel
     from .training.events import Summary
 
-__all__ = ["ARCHITECTURES", "SIZES", "UserError", "build_model", "load", "train"]
+__all__ = ["ARCHITECTURES", "SIZES", "UserError", "build_model", "generate", "load", "train"]
 
 # This must run before MLX is imported, which is why the functions below import late.
 blas.preload()
@@ -42,3 +42,10 @@ def train(out: str | Path | None = None, **settings: Any) -> Summary:
     from .training import job
 
     return job.train(out, **settings)
+
+
+def generate(model: LanguageModel, tokenizer: Tokenizer, prompt: str = "", **options: Any) -> str:
+    """The continuation of `prompt`. `options` are the sampling flags of `mlx-triple generate`."""
+    from . import generation
+
+    return generation.generate(model, tokenizer, prompt, **options)
