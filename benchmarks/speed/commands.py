@@ -74,8 +74,8 @@ def run(settings: Settings) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         texts = {size: folder / f"{size}.txt" for _, size in cases if size}
-        for size, path in texts.items():
-            write_text(path, size)
+        for length, path in texts.items():
+            write_text(path, length)
         _seconds("train --out {run} --size tiny --iters 1", folder)
         for _ in range(settings.command_repeats):
             for template, size in seconds:

@@ -49,7 +49,7 @@ class Tracer:
 
     def __init__(self) -> None:
         self._marks: list[tuple[str, int, bool]] = []
-        self._fast_ops = {name: getattr(mx.fast, name) for name in FAST_OPS}
+        self._fast_ops: dict[str, Any] = {name: getattr(mx.fast, name) for name in FAST_OPS}
 
     def node(
         self, name: str, launches: int, inputs: Sequence[mx.array], outputs: Any, dense: bool = False
@@ -76,7 +76,7 @@ class Tracer:
         return self.node(kernel.file, 1 + fills, inputs, outputs, dense=True)
 
     def _fast(self, name: str, original: Callable[..., mx.array]) -> Callable[..., mx.array]:
-        def call(*arguments: Any, **options: Any) -> mx.array:
+        def call(*arguments: Any, **options: Any) -> Any:
             result = original(*arguments, **options)
 
             @mx.custom_function
@@ -95,7 +95,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def as_on_a_gpu(self, kernels: bool) -> Iterator[None]:
-        stand_ins = {name: self._fast(name, original) for name, original in self._fast_ops.items()}
+        stand_ins: dict[str, Any] = {name: self._fast(name, original) for name, original in self._fast_ops.items()}
         path: dispatch.Mode = "unchecked" if kernels else "plain"
         with launch.redirect(self._kernel), dispatch.force(path), mock.patch.multiple(mx.fast, **stand_ins):
             yield
@@ -152,7 +152,7 @@ def _is_float(value: Any) -> bool:
 
 
 def _arrays(tree: Any) -> list[mx.array]:
-    return [leaf for _, leaf in tree_flatten(tree) if isinstance(leaf, mx.array)]
+    return [leaf for leaf in dict(tree_flatten([tree])).values() if isinstance(leaf, mx.array)]
 
 
 def _is_elementwise(name: str) -> bool:

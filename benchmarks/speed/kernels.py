@@ -51,7 +51,7 @@ def retrieval_case(
     k: int = 8,
 ) -> Case:
     rows = (key_count,) if key_count else (batch, length)
-    ids = {}
+    ids: dict[str, Any] = {}
     if key_count:
         # Zipf's law, as in text: the commonest id takes an eighth of the entries of a byte vocabulary.
         drawn = ((key_count + 1) ** mx.random.uniform(shape=(batch, length + 1), key=mx.random.key(0))) - 1
@@ -63,8 +63,8 @@ def retrieval_case(
         shapes = [(batch, length, widths[0]), (*rows, widths[0]), (*rows, widths[1])]
         return [normal(shape, seed, dtype) for seed, shape in enumerate(shapes)]
 
-    def call(*arrays: mx.array) -> mx.array:
-        return ops.topk_retrieve(*arrays, k, **ids)[0]
+    def call(queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+        return ops.topk_retrieve(queries, keys, values, k, **ids)[0]
 
     form = f"{key_count:,} ids" if key_count else "no ids"
     return Case("topk_retrieve", f"{form}, D {widths[0]}, k {k}", batch, length, inputs, call)
@@ -98,14 +98,14 @@ def make_job(case: Case, path: dispatch.Mode | None, backward: bool) -> Job:
         mx.eval(arrays)
 
         @mx.compile
-        def compiled(*arrays: mx.array) -> Any:
+        def compiled(arrays: list[mx.array]) -> Any:
             return mx.vjp(case.call, arrays[:-1], arrays[-1:]) if backward else case.call(*arrays[:-1])
 
         # The path is fixed when the function is traced.
-        compiled(*arrays)
+        compiled(arrays)
         if path == "auto" and ops.backend() == "plain":
             raise KernelUnavailable(f"{case.op} fell back to the plain path; see `mlx-triple doctor`")
-    return evaluating(compiled, *arrays)
+    return evaluating(compiled, arrays)
 
 
 class KernelUnavailable(Exception):

@@ -111,8 +111,6 @@ def _launch(
     group: int = GROUP,
     **template: Any,
 ) -> list[mx.array]:
-    # MLX's CUDA build may tell compiled kernels apart by their template values alone.
-    template |= {f"TYPE_{n}": x.dtype for n, x in enumerate(inputs) if mx.issubdtype(x.dtype, mx.floating)}
     return kernel(
         inputs=[mx.array([int(size) for size in sizes], mx.int32), *inputs],
         template=list(template.items()),
