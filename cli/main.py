@@ -1,15 +1,13 @@
 """The entry point. Commands import MLX only when they run, so that --help is quick."""
 
-import importlib
 import logging
-import pkgutil
 import sys
 
 import typer
 
 from mlx_triple.errors import UserError
 
-from . import commands
+from .commands import doctor, eval, generate, info, plot, profile, recall, serve, tokenizer, train, trie
 from .common import ConsoleHandler, console
 
 app = typer.Typer(
@@ -28,8 +26,8 @@ def _show_notices() -> None:
     logger.propagate = False
 
 
-for _module in pkgutil.iter_modules(commands.__path__):
-    importlib.import_module(f"{commands.__name__}.{_module.name}").register(app)
+for _command in (train, generate, eval, profile, recall, serve, info, plot, doctor, tokenizer, trie):
+    _command.register(app)
 
 
 def main(args: list[str] | None = None) -> None:
