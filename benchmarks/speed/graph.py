@@ -95,7 +95,9 @@ class Tracer:
 
     @contextlib.contextmanager
     def as_on_a_gpu(self, kernels: bool) -> Iterator[None]:
-        stand_ins: dict[str, Any] = {name: self._fast(name, original) for name, original in self._fast_ops.items()}
+        stand_ins: dict[str, Any] = {
+            name: self._fast(name, original) for name, original in self._fast_ops.items()
+        }
         path: dispatch.Mode = "unchecked" if kernels else "plain"
         with launch.redirect(self._kernel), dispatch.force(path), mock.patch.multiple(mx.fast, **stand_ins):
             yield

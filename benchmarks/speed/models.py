@@ -35,14 +35,18 @@ def parameters(config: ModelConfig) -> int:
     return count_parameters(LanguageModel(config))
 
 
+def with_parameters_of(other: ModelConfig, config: ModelConfig) -> ModelConfig:
+    """`config`, with the SwiGLU width that brings its parameter count nearest to `other`'s."""
+    missing = (parameters(other) - parameters(config)) / (3 * config.d_model * config.layers)
+    return dataclasses.replace(config, ffn_ratio=(config.ffn_width + missing) / config.d_model)
+
+
 def matched_pair(size: str, **overrides: Any) -> tuple[ModelConfig, ModelConfig]:
-    """The baseline, with the FFN width that gives it as many parameters as `triple`, and `triple`."""
+    """The baseline, with as many parameters as `triple`, and `triple`."""
     ours = make_config("triple", size, **overrides)
     width = ours.d_model
     heads = width // BASELINE_HEAD_WIDTH if width % BASELINE_HEAD_WIDTH == 0 else ours.heads
-    baseline = make_config(BASELINE, size, **{**overrides, "heads": heads})
-    missing = (parameters(ours) - parameters(baseline)) / (3 * width * ours.layers)
-    return dataclasses.replace(baseline, ffn_ratio=(baseline.ffn_width + missing) / width), ours
+    return with_parameters_of(ours, make_config(BASELINE, size, **{**overrides, "heads": heads})), ours
 
 
 def paper_cases(settings: Settings) -> Iterator[Case]:

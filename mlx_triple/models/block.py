@@ -10,8 +10,8 @@ from .layers import DepthwiseConv, Dropout, FeedForward, linear, make_norm
 from .mixers import Attention, Recurrence
 from .retrieval import Retrieval
 
-# The first three slots of a layer's ArraysCache are the recurrence's.
-MIXER_CONV_SLOT, FFN_CONV_SLOT = -2, -1
+# The slots before it in a layer's ArraysCache are the recurrence's.
+CONV_SLOT = -1
 
 
 class BlockCache(NamedTuple):
@@ -31,17 +31,7 @@ class Block(nn.Module):
         self.ffn_norm = make_norm(config)
         self.ffn = FeedForward(config)
         if config.layer_conv:
-            if "m" not in config.x:
-                self.mixer_conv = DepthwiseConv(config.d_model, config.layer_conv)
-            if "f" not in config.x:
-                self.ffn_conv = DepthwiseConv(config.d_model, config.layer_conv)
-        if "z" in config.x:
-            self.mixer.out.weight *= 0
-            self.ffn.down.weight *= 0
-        if "g" in config.x and not config.attends:
-            self.mixer.gate_bias = mx.stack([mx.full(config.heads, -2.0), mx.linspace(0, 3, config.heads)], 1)
-        if "G" in config.x and not config.attends:
-            self.mixer.gate_bias = mx.stack([mx.linspace(-1, 2, config.heads)] * 2, 1)
+            self.conv = DepthwiseConv(config.d_model, config.layer_conv)
         if retrieves:
             self.retrieval = Retrieval(config)
             if config.fusion == "concat":
@@ -53,7 +43,7 @@ class Block(nn.Module):
     def make_cache(self) -> BlockCache:
         from mlx_lm.models.cache import ArraysCache, KVCache
 
-        slots = (0 if self.config.attends else self.mixer.states) + (2 if self.config.layer_conv else 0)
+        slots = (0 if self.config.attends else self.mixer.states) + ("conv" in self)
         return BlockCache(
             ArraysCache(slots) if slots else None,
             KVCache() if self.config.attends else None,
@@ -79,8 +69,6 @@ class Block(nn.Module):
         drop = Dropout(self.config.dropout, key)
 
         u = self.norm(x)
-        if "mixer_conv" in self:
-            u = self.mixer_conv(u, state, MIXER_CONV_SLOT, mask)
         if isinstance(self.mixer, Attention):
             update = self.mixer(u, attention, key_share)
         else:
@@ -99,8 +87,8 @@ class Block(nn.Module):
         x = x + drop(update)
 
         u = self.ffn_norm(x)
-        if "ffn_conv" in self:
-            u = self.ffn_conv(u, state, FFN_CONV_SLOT, mask)
+        if "conv" in self:
+            u = self.conv(u, state, CONV_SLOT, mask)
         if state is not None:
             state.advance(x.shape[1])
         return [x + drop(self.ffn(u, drop)), *for_logits]

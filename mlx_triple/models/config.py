@@ -25,11 +25,12 @@ class ModelConfig:
 
     mixer: Literal["dense", "slot", "attention", "rotary"] = "dense"
     slots: int = 8
+    spread_gates: bool = False  # the heads start with memories of different lengths
     norm: Literal["layer", "rms"] = "layer"
-    ffn: Literal["gelu", "swiglu", "relu2"] = "gelu"
+    ffn: Literal["gelu", "swiglu"] = "gelu"
     ffn_ratio: float = 4.0
     conv: bool = False  # one full convolution before the first layer
-    layer_conv: int = 0  # taps of a depthwise convolution before each mixer and FFN
+    layer_conv: int = 0  # taps of a depthwise convolution before each FFN
     side_layer: bool = False  # a triple layer on the final hidden state, which adds to the logits
 
     query: Literal["none", "parallel", "serial", "previous", "token"] = "none"
@@ -42,7 +43,6 @@ class ModelConfig:
     matched_start: bool = False  # Wq starts equal to Wk
     learned_temperature: bool = False
     identity_start: bool = False  # Wv starts as the identity
-    x: str = ""
 
     def __post_init__(self) -> None:
         check_fields(self, may_be_zero=("dropout", "layer_conv"), signed=("gate_bias",))
@@ -111,19 +111,20 @@ PAPER_VARIANTS: dict[str, dict[str, Any]] = {
     "assoc-last-logits": {**_ASSOC, "retrieval_layers": "last"},
 }
 
-_MODERN: dict[str, Any] = {"max_positions": None, "dropout": 0.0, "norm": "rms"}
+_MODERN: dict[str, Any] = {"max_positions": None, "dropout": 0.0, "norm": "rms", "ffn": "swiglu"}
 _VARIANTS: dict[str, dict[str, Any]] = {
     "triple": {
         **_MODERN,
-        "ffn": "relu2",
-        "conv": True,
+        "ffn_ratio": 3.0,
+        "layer_conv": 3,
+        "spread_gates": True,
         "query": "token",
         "gate": True,
         "matched_start": True,
         "learned_temperature": True,
         "identity_start": True,
     },
-    "transformer-modern": {**_MODERN, "mixer": "rotary", "ffn": "swiglu", "ffn_ratio": 8 / 3},
+    "transformer-modern": {**_MODERN, "mixer": "rotary", "ffn_ratio": 8 / 3},
     **PAPER_VARIANTS,
 }
 ARCHITECTURES = tuple(_VARIANTS)

@@ -30,7 +30,7 @@ def forward_flops(config: ModelConfig, seq_len: int, *, as_published: bool = Fal
         mixer = 8 * d * d + 4 * seq_len * d
     else:
         mixer = recurrence(config.slots if config.mixer == "slot" else 0)
-    layer = mixer + feed_forward(3 if config.ffn == "swiglu" else 2) + 4 * d * config.layer_conv
+    layer = mixer + feed_forward(3 if config.ffn == "swiglu" else 2) + 2 * d * config.layer_conv
     head = 2 * d * config.vocab_size
     token = config.layers * layer + head + config.conv * 2 * CONV_TAPS * d * d
     if config.side_layer:

@@ -10,6 +10,8 @@ from .config import ModelConfig
 
 INIT_STD = 0.02
 CONV_TAPS = 5
+# How many tokens back each channel of a depthwise convolution looks at the start, in turn.
+START_LAGS = (0, 0, 1, 0, 0, 1, 0, 2)
 
 
 def linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
@@ -87,11 +89,12 @@ class CausalConv(nn.Module):
 
 
 class DepthwiseConv(nn.Module):
-    """Mixes each channel with its own recent past. It starts as the identity."""
+    """Mixes each channel with its own recent past. It starts as a shift of some channels."""
 
     def __init__(self, width: int, taps: int) -> None:
         super().__init__()
-        self.taps = mx.concatenate([mx.zeros((taps - 1, width)), mx.ones((1, width))])
+        lags = mx.array([START_LAGS[channel % len(START_LAGS)] % taps for channel in range(width)])
+        self.taps = (mx.arange(taps)[::-1, None] == lags).astype(mx.float32)
 
     def __call__(self, x: mx.array, cache: Any, slot: int, mask: mx.array | None) -> mx.array:
         time = x.shape[1]
@@ -110,17 +113,13 @@ def _swiglu(up: mx.array, gate: mx.array) -> mx.array:
 class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.kind = config.ffn
-        self.up = linear(config.d_model, config.ffn_width, bias=self.kind == "gelu")
-        self.down = linear(config.ffn_width, config.d_model, bias=self.kind == "gelu")
-        if self.kind == "swiglu":
+        self.up = linear(config.d_model, config.ffn_width, bias=config.ffn == "gelu")
+        self.down = linear(config.ffn_width, config.d_model, bias=config.ffn == "gelu")
+        if config.ffn == "swiglu":
             self.gate = linear(config.d_model, config.ffn_width)
 
     def __call__(self, x: mx.array, drop: Dropout) -> mx.array:
-        if self.kind == "swiglu":
-            hidden = _swiglu(self.up(x), self.gate(x))
-        else:
-            hidden = (nn.gelu if self.kind == "gelu" else nn.relu2)(self.up(x))
+        hidden = _swiglu(self.up(x), self.gate(x)) if "gate" in self else nn.gelu(self.up(x))
         return self.down(drop(hidden))
 
 

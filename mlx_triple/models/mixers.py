@@ -24,6 +24,10 @@ class Recurrence(nn.Module):
         self.states = 3 if self.slots else 2
         self.project = linear(config.d_model, config.heads * (4 * config.state_dim + 2 + self.slots))
         self.gate_bias = mx.zeros((config.heads, 2 + self.slots))
+        if config.spread_gates:
+            # The running state is mostly the latest token, and pairs last from 2 tokens to 20.
+            self.gate_bias[:, 0] = -2.0
+            self.gate_bias[:, 1] = mx.linspace(0, 3, config.heads)
         self.out = linear(config.heads * (self.slots or config.state_dim), config.d_model)
 
     def __call__(self, u: mx.array, cache: Any, mask: mx.array | None, a: mx.array | None = None) -> mx.array:

@@ -34,16 +34,12 @@ class LanguageModel(nn.Module):
             self.side = Block(dataclasses.replace(config, mixer="dense", ffn="gelu"), retrieves=False)
             self.side_input = linear(config.d_model, config.heads * config.state_dim)
             self.side_norm = make_norm(config)
-        if "u" in config.x:
-            self.unembed = embedding(config.vocab_size, config.d_model)
 
     def __call__(self, tokens: mx.array, cache: list[Any] | None = None) -> mx.array:
         """Logits (B, T, vocabulary) for tokens (B, T). Any split of a text through `cache` gives the same."""
         return self.head(self.hidden(tokens, cache))
 
     def head(self, hidden: mx.array) -> mx.array:
-        if "u" in self.config.x:
-            return self.unembed.as_linear(hidden)
         return self.embed.as_linear(hidden)
 
     def make_cache(self) -> list[Any]:
@@ -85,8 +81,6 @@ class LanguageModel(nn.Module):
         table = self.embed.weight if plain else self.embed(mx.arange(self.config.vocab_size))
 
         x = embedded = look_up(self.embed, tokens)
-        if "e" in self.config.x:
-            x = mx.fast.rms_norm(x, None, 1e-5)
         if "position" in self:
             x = x + self.position(self._positions(*tokens.shape, next(caches, None)))
         x = drop(x)

@@ -59,7 +59,7 @@ class Retrieval(nn.Module):
     def __call__(
         self, z: mx.array | None, tokens: mx.array, table: mx.array, cache: Any, key_share: mx.array | None
     ) -> mx.array:
-        """Retrieve (B, T, d) for the query source `z`, or for the previous token's embedding if it is None."""
+        """Retrieve (B, T, d) for the query source `z`, or the previous token's embedding if it is None."""
         mask = None if cache is None else cache.make_mask(tokens.shape[1])
         ids = self.recent_ids(tokens, cache, mask)
         table, keys = self.tables(table, cache)

@@ -1,22 +1,21 @@
-"""MLX's optimizers behind one learning rate, one schedule and one decoupled weight decay."""
+"""AdamW, RMSProp and Muon behind one learning rate, one schedule and one decoupled weight decay."""
 
-import math
 from typing import Any
 
 import mlx.core as mx
 import mlx.optimizers as optim
 from mlx.utils import tree_flatten, tree_unflatten
 
+from . import muon
 from .recipe import Recipe
 
-# Muon's update is scaled to this RMS, which is about AdamW's, so that one learning rate serves both.
-MUON_RMS = 0.2
-MUON_MOMENTUM = 0.95
+# A depthwise convolution's taps are of size 1, far above the other weights, so they take larger steps.
+TAP_RATE = 4
 
 
 def is_hidden_matrix(name: str, value: mx.array) -> bool:
-    """Whether Muon suits the parameter: embeddings, norms, biases and gates go to AdamW."""
-    lookup = name.startswith(("embed.", "position.", "unembed.", "retrieval."))
+    """Whether Muon suits the parameter: embeddings, norms, biases and gates go to Adam."""
+    lookup = name.startswith(("embed.", "position.", "retrieval."))
     return name.endswith(".weight") and value.ndim > 1 and len(value) > 2 and not lookup
 
 
@@ -25,30 +24,23 @@ class Optimizer:
 
     def __init__(self, recipe: Recipe, params: dict[str, Any]) -> None:
         self.recipe = recipe
-        self.x = {k: float(v) for k, v in (p.split(":") for p in recipe.x.split("/") if p)}
-        rate = recipe.learning_rate
-        self._muon = optim.Muon(rate, momentum=self.x.get("mom", MUON_MOMENTUM), weight_decay=0.0)
-        self._other: optim.Optimizer
+        self._rule: optim.Optimizer
         if recipe.optimizer == "rmsprop":
-            self._other = optim.RMSprop(rate, alpha=recipe.beta2)
+            self._rule = optim.RMSprop(recipe.learning_rate, alpha=recipe.beta2)
         else:
-            self._other = optim.Adam(rate, betas=[recipe.beta1, recipe.beta2], bias_correction=True)
-        flat = tree_flatten(params, destination={})
-        self._matrices = {
-            name
-            for name, value in flat.items()
-            if recipe.optimizer == "muon" and is_hidden_matrix(name, value)
-        }
-        moments: dict[str, dict[str, mx.array]] = {name: {} for name in flat}
-        for name, value in flat.items():
-            self._rule(name).init_single(value, moments[name])
+            self._rule = optim.Adam(recipe.learning_rate, [recipe.beta1, recipe.beta2], bias_correction=True)
+        self._matrices = []
+        moments: dict[str, dict[str, mx.array]] = {}
+        for name, value in tree_flatten(params, destination={}).items():
+            if recipe.optimizer == "muon" and is_hidden_matrix(name, value):
+                self._matrices.append(name)
+                moments[name] = {"v": mx.zeros_like(value)}
+            else:
+                self._rule.init_single(value, moments.setdefault(name, {}))
         self.state: dict[str, Any] = {
             "step": mx.array(0, mx.uint32),
             "moments": tree_unflatten(list(moments.items())),
         }
-
-    def _rule(self, name: str) -> optim.Optimizer:
-        return self._muon if name in self._matrices else self._other
 
     def _moments(self, name: str) -> dict[str, mx.array]:
         node = self.state["moments"]
@@ -58,27 +50,21 @@ class Optimizer:
 
     def update(self, params: dict[str, Any], grads: dict[str, Any], factor: mx.array) -> dict[str, Any]:
         """The parameters after one update at `factor` times the learning rate."""
-        self.state["step"] = self._other.state["step"] = self.state["step"] + 1
+        self.state["step"] = self._rule.state["step"] = self.state["step"] + 1
         rate = self.recipe.learning_rate * factor
-        flat_grads = tree_flatten(grads, destination={})
+        kept = 1 - rate * self.recipe.weight_decay
+        gradients = tree_flatten(grads, destination={})
+        moments = {name: self._moments(name) for name in gradients}
+        matrices = {name: gradients[name] for name in self._matrices}
+        directions = muon.directions(matrices, moments, self.recipe.beta1)
         updated = []
         for name, value in tree_flatten(params, destination={}).items():
-            rule = self._rule(name)
-            # The paper decays every parameter; with Muon, only its matrices decay.
-            if rule is self._muon or not self._matrices:
-                value = value * (1 - rate * self.recipe.weight_decay)
-            if name == "embed.weight" and "ewd" in self.x:
-                value = value * (1 - rate * self.x["ewd"])
-            scale = (
-                _muon_scale(value)
-                if rule is self._muon
-                else self.x.get("emb" if "embed" in name else "adam", 1.0)
-            )
-            rule.learning_rate = rate * scale
-            updated.append((name, rule.apply_single(flat_grads[name], value, self._moments(name))))
+            if name in directions:
+                value = value * kept - rate * directions[name]
+            else:
+                # The paper decays every parameter; with Muon, only its matrices decay.
+                value = value if directions else value * kept
+                self._rule.learning_rate = rate * TAP_RATE if name.endswith(".taps") else rate
+                value = self._rule.apply_single(gradients[name], value, moments[name])
+            updated.append((name, value))
         return tree_unflatten(updated)
-
-
-def _muon_scale(value: mx.array) -> float:
-    """MLX's orthogonal update, with its own scaling for tall matrices, has an RMS of 1 / √columns."""
-    return MUON_RMS * math.sqrt(value.size / len(value))

@@ -21,12 +21,11 @@ class Recipe:
     optimizer: Literal["adamw", "muon", "rmsprop"] = "adamw"
     learning_rate: float = 3e-4
     weight_decay: float = 0.05
-    beta1: float = 0.9
+    beta1: float = 0.9  # also Muon's momentum
     beta2: float = 0.999
     warmup: int | None = 0  # steps; None is 2% of `iters`
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     grad_clip: float = 1.0  # largest gradient norm; 0 is no clipping
-    x: str = ""
 
     def __post_init__(self) -> None:
         check_fields(self, may_be_zero=("weight_decay", "beta1", "warmup", "grad_clip"))
@@ -44,7 +43,13 @@ class Recipe:
 
 _FIELDS = {field.name for field in dataclasses.fields(Recipe)}
 
-_MUON: dict[str, Any] = {"optimizer": "muon", "schedule": "linear", "warmup": None, "beta2": 0.99}
+_MUON: dict[str, Any] = {
+    "optimizer": "muon",
+    "schedule": "linear",
+    "warmup": None,
+    "beta1": 0.85,
+    "beta2": 0.99,
+}
 _RECIPES: dict[str, dict[str, Any]] = {
     "tiny": {**_MUON, "iters": 1000, "batch_size": 12, "seq_len": 64, "learning_rate": 6e-3},
     "small": {**_MUON, "iters": 2000, "batch_size": 12, "seq_len": 64, "learning_rate": 4e-3},

@@ -57,12 +57,11 @@ SECTIONS: dict[str, Any] = {
     "options": RunOptions,
 }
 # The tokenizer decides the size of the vocabulary.
-_NOT_SETTINGS = ("vocab_size", "x")
 SECTION_OF = {
     field.name: section
     for section, kind in SECTIONS.items()
     for field in dataclasses.fields(kind)
-    if field.name not in _NOT_SETTINGS
+    if field.name != "vocab_size"
 }
 # Three ways to say how long a run is.
 LENGTHS = ("iters", "epochs", "super_epochs")

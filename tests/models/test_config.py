@@ -66,3 +66,8 @@ def test_a_config_survives_its_dictionary():
     config = make_config("triple", "small", max_positions=128)
     assert config.max_positions is None
     assert ModelConfig.from_dict({**config.to_dict(), "model_type": "mlx_triple"}) == config
+
+
+@pytest.mark.parametrize(("size", "about"), [("tiny", 2e5), ("small", 8e5), ("base", 1e7), ("large", 5e7)])
+def test_each_size_has_about_its_parameters(size, about):
+    assert count_parameters(build_model("triple", size)) == pytest.approx(about, rel=0.06)
