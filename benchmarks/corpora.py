@@ -38,7 +38,7 @@ def _texts(sources: list[Source]) -> Iterator[str]:
 
 @functools.cache
 def shakespeare(tuning: bool = False) -> Split:
-    """nanoGPT's split. For tuning, the scored tenth is left out, and the 51,200 bytes before it are scored."""
+    """nanoGPT's split. Tuning leaves the last tenth out, and scores the 51,200 bytes before it."""
     text = np.fromfile(data_dir() / "tinyshakespeare" / "input.txt", np.uint8)
     train, val = np.split(text, [int(0.9 * len(text))])
     return _bytes(*np.split(train, [-51_201])) if tuning else _bytes(train, val)

@@ -3,12 +3,12 @@
 import functools
 import math
 import typing
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, Literal
 
 from .errors import UserError
 
-_hints = functools.cache(typing.get_type_hints)
+_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 

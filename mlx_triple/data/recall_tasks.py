@@ -66,7 +66,7 @@ def mqar(random: np.random.Generator, length: int, pairs: int) -> Sample:
 
 
 def _haystack(random: np.random.Generator, length: int, statements: np.ndarray) -> np.ndarray:
-    """Filler with each (left, right) of `statements` hidden at a random depth, in order, as left right SEP."""
+    """Filler with each (left, right) of `statements` at a random depth, in order, as left right SEP."""
     tokens = random.integers(192, 256, length)
     count = len(statements)
     starts = 1 + np.sort(random.choice(length - 4 - 2 * count, count, replace=False)) + 2 * np.arange(count)

@@ -8,7 +8,7 @@ from .layers import CONV_TAPS
 
 
 def count_parameters(model: nn.Module) -> int:
-    return sum(value.size for value in tree_flatten(model.parameters(), destination={}).values())
+    return sum(value.size for value in dict(tree_flatten(model.parameters())).values())
 
 
 def forward_flops(config: ModelConfig, seq_len: int, *, as_published: bool = False) -> int:

@@ -67,7 +67,7 @@ def with_history(x: mx.array, steps: int, cache: Any, slot: int, mask: mx.array 
         joined = mx.concatenate([cache[slot], x], axis=1)
     if cache is not None and mask is None:
         cache[slot] = mx.contiguous(joined[:, -steps:])
-    elif cache is not None:
+    elif cache is not None and mask is not None:
         end = mx.max(mask * mx.arange(1, x.shape[1] + 1), axis=1, keepdims=True)
         cache[slot] = mx.take_along_axis(joined, (end + mx.arange(steps))[:, :, None], axis=1)
     return joined
@@ -99,9 +99,11 @@ class DepthwiseConv(nn.Module):
     def __call__(self, x: mx.array, cache: Any, slot: int, mask: mx.array | None) -> mx.array:
         time = x.shape[1]
         joined = with_history(x, len(self.taps) - 1, cache, slot, mask)
-        out = x * self.taps[-1]
-        for tap in range(len(self.taps) - 1):
-            out = out + joined[:, tap : tap + time] * self.taps[tap]
+        # Indexing by an integer would be a gather, and its gradient a sort and a scatter.
+        *earlier, current = mx.split(self.taps, len(self.taps))
+        out = x * current
+        for start, tap in enumerate(earlier):
+            out = out + joined[:, start : start + time] * tap
         return out
 
 

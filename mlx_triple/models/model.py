@@ -82,7 +82,7 @@ class LanguageModel(nn.Module):
 
         x = embedded = look_up(self.embed, tokens)
         if "position" in self:
-            x = x + self.position(self._positions(*tokens.shape, next(caches, None)))
+            x = x + self.position(self._positions(len(tokens), tokens.shape[1], next(caches, None)))
         x = drop(x)
         if "conv" in self:
             x = self._convolve(x, next(caches, None))

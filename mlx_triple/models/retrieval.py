@@ -74,7 +74,7 @@ class Retrieval(nn.Module):
 
     def recent_ids(self, tokens: mx.array, cache: Any, mask: mx.array | None) -> mx.array:
         """The tokens behind the two before them, (B, T + 2), with -1 before the start of the text."""
-        return with_history(tokens[:, :, None] + 1, 2, cache, 0, mask)[:, :, 0] - 1
+        return with_history(tokens[:, :, None] + 1, 2, cache, 0, mask).squeeze(2) - 1
 
     def tables(self, table: mx.array, cache: Any) -> tuple[mx.array, mx.array]:
         """Every token's embedding and key."""
@@ -150,6 +150,7 @@ class TokenRetrieval(Retrieval):
     def __call__(
         self, z: mx.array | None, tokens: mx.array, table: mx.array, cache: Any, key_share: mx.array | None
     ) -> mx.array:
+        assert z is not None, "the gates need the final hidden state"
         mask = None if cache is None else cache.make_mask(tokens.shape[1])
         ids = self.recent_ids(tokens, cache, mask)
         table, keys = self.tables(table, cache)

@@ -115,7 +115,7 @@ def _chunks(x: mx.array, fill: float = 0.0) -> mx.array:
 
 
 def _split_last(x: mx.array) -> list[mx.array]:
-    return mx.split(x, [x.shape[3] - 1], axis=3)
+    return list(mx.split(x, [x.shape[3] - 1], axis=3))
 
 
 def _decays(gates: mx.array) -> tuple[mx.array, mx.array]:

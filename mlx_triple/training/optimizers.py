@@ -31,7 +31,7 @@ class Optimizer:
             self._rule = optim.Adam(recipe.learning_rate, [recipe.beta1, recipe.beta2], bias_correction=True)
         self._matrices = []
         moments: dict[str, dict[str, mx.array]] = {}
-        for name, value in tree_flatten(params, destination={}).items():
+        for name, value in dict(tree_flatten(params)).items():
             if recipe.optimizer == "muon" and is_hidden_matrix(name, value):
                 self._matrices.append(name)
                 moments[name] = {"v": mx.zeros_like(value)}
@@ -53,12 +53,12 @@ class Optimizer:
         self.state["step"] = self._rule.state["step"] = self.state["step"] + 1
         rate = self.recipe.learning_rate * factor
         kept = 1 - rate * self.recipe.weight_decay
-        gradients = tree_flatten(grads, destination={})
+        gradients = dict(tree_flatten(grads))
         moments = {name: self._moments(name) for name in gradients}
         matrices = {name: gradients[name] for name in self._matrices}
         directions = muon.directions(matrices, moments, self.recipe.beta1)
         updated = []
-        for name, value in tree_flatten(params, destination={}).items():
+        for name, value in dict(tree_flatten(params)).items():
             if name in directions:
                 value = value * kept - rate * directions[name]
             else:

@@ -10,7 +10,7 @@ from mlx_triple.training.optimizers import Optimizer
 from mlx_triple.training.recipe import Recipe, make_recipe
 
 # Tall and wide matrices share a batch, and a convolution counts as (outputs, everything else).
-SHAPES = [(6, 20), (20, 6), (6, 20), (9, 9), (6, 5, 4)]
+SHAPES = [(6, 20), (20, 6), (6, 20), (9, 9), (6, 5, 7)]
 
 
 def random_tree(shapes):
