@@ -1,6 +1,7 @@
 """How a model is trained: the budget, the optimizer and the schedule, with a default for each size."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Literal
 
@@ -43,18 +44,19 @@ class Recipe:
 
 _FIELDS = {field.name for field in dataclasses.fields(Recipe)}
 
-_MUON: dict[str, Any] = {
-    "optimizer": "muon",
-    "schedule": "linear",
-    "warmup": None,
-    "beta1": 0.85,
-    "beta2": 0.99,
+_MUON = Recipe(optimizer="muon", schedule="linear", warmup=None, beta1=0.85, beta2=0.99)
+_muon = functools.partial(dataclasses.replace, _MUON)
+_RECIPES = {
+    "tiny": _muon(iters=3000, batch_size=12, seq_len=64, learning_rate=6e-3, weight_decay=0.2),
+    "small": _muon(iters=2000, batch_size=12, seq_len=64, learning_rate=3.5e-3, weight_decay=0.5),
+    "base": _muon(iters=5000, batch_size=32, seq_len=256, learning_rate=2e-3, weight_decay=0.2),
+    "large": _muon(iters=20000, batch_size=32, seq_len=512, learning_rate=1e-3, weight_decay=0.1),
 }
-_RECIPES: dict[str, dict[str, Any]] = {
-    "tiny": {**_MUON, "iters": 1000, "batch_size": 12, "seq_len": 64, "learning_rate": 6e-3},
-    "small": {**_MUON, "iters": 2000, "batch_size": 12, "seq_len": 64, "learning_rate": 4e-3},
-    "base": {**_MUON, "iters": 5000, "batch_size": 32, "seq_len": 256, "learning_rate": 2e-3},
-    "large": {**_MUON, "iters": 20000, "batch_size": 32, "seq_len": 512, "learning_rate": 1e-3},
+# Where tuning found other values for an architecture. docs/quality.md has the trials.
+_OWN_RECIPES = {
+    ("transformer-modern", "small"): dataclasses.replace(
+        _RECIPES["small"], learning_rate=6e-3, weight_decay=0.2
+    )
 }
 
 
@@ -66,5 +68,8 @@ def make_recipe(arch: str, size: str | None = None, **overrides: Any) -> Recipe:
     check_names(arch, size)
     if unknown := sorted(overrides.keys() - _FIELDS):
         raise UserError(f"unknown training setting {unknown[0]!r}; choose from {', '.join(sorted(_FIELDS))}")
-    defaults = {} if size is None and arch in PAPER_VARIANTS else _RECIPES[size or "tiny"]
-    return Recipe(**{**defaults, **{name: value for name, value in overrides.items() if value is not None}})
+    sized = _OWN_RECIPES.get((arch, size or "tiny"), _RECIPES[size or "tiny"])
+    recipe = Recipe() if size is None and arch in PAPER_VARIANTS else sized
+    return dataclasses.replace(
+        recipe, **{name: value for name, value in overrides.items() if value is not None}
+    )
