@@ -30,7 +30,10 @@ def lively_model(arch, tokenizer, seed=0):
     model.update(tree_map(lambda w: w + mx.random.normal(w.shape, scale=0.4), model.parameters()))
     pieces = map(tokenizer.token_bytes, range(tokenizer.vocab_size))
     whole = [piece != b"" and piece.decode(errors="ignore").encode() == piece for piece in pieces]
-    model.embed.weight *= mx.array(whole)[:, None]
+    scales = np.array(whole, np.float32)
+    # Without biases, a BOS of zeros would make every logit after an empty prompt zero.
+    scales[tokenizer.bos_id] = 0.01
+    model.embed.weight *= mx.array(scales)[:, None]
     return model
 
 
