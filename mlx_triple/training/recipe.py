@@ -47,7 +47,7 @@ _FIELDS = {field.name for field in dataclasses.fields(Recipe)}
 _MUON = Recipe(optimizer="muon", schedule="linear", warmup=None, beta1=0.85, beta2=0.99)
 _muon = functools.partial(dataclasses.replace, _MUON)
 _RECIPES = {
-    "tiny": _muon(iters=3000, batch_size=12, seq_len=64, learning_rate=6e-3, weight_decay=0.2),
+    "tiny": _muon(iters=2000, batch_size=12, seq_len=64, learning_rate=6e-3, weight_decay=0.2),
     "small": _muon(iters=2000, batch_size=12, seq_len=64, learning_rate=3.5e-3, weight_decay=0.5),
     "base": _muon(iters=5000, batch_size=32, seq_len=256, learning_rate=2e-3, weight_decay=0.2),
     "large": _muon(iters=20000, batch_size=32, seq_len=512, learning_rate=1e-3, weight_decay=0.1),
