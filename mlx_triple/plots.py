@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ def line_plot(
     title: str = "",
     logx: bool = False,
     logy: bool = False,
+    xticks: Sequence[float] = (),
     styles: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> None:
     """Draw one line for each `label: (xs, ys)`, with the matplotlib line options that `styles` has for it.
@@ -42,7 +43,7 @@ def line_plot(
     logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
     import matplotlib
     from matplotlib.figure import Figure
-    from matplotlib.ticker import LogFormatter
+    from matplotlib.ticker import LogLocator, NullFormatter
 
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
@@ -56,9 +57,14 @@ def line_plot(
         axes.set(xscale="log" if logx else "linear", yscale="log" if logy else "linear")
         for axis, log in ((axes.xaxis, logx), (axes.yaxis, logy)):
             if log:
+                low, high = axis.get_view_interval()
+                between = (1,) if high > 1000 * low else (1, 2, 5) if high > 10 * low else range(1, 10)
+                axis.set_major_locator(LogLocator(subs=between))
                 # The default labels of a logarithmic axis are formulas.
                 axis.set_major_formatter("{x:,.10g}")
-                axis.set_minor_formatter(LogFormatter())
+                axis.set_minor_formatter(NullFormatter())
+        if xticks:
+            axes.set_xticks(xticks)
         axes.grid(alpha=0.3)
         axes.legend(lines, [_visible(label) for label in series])
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -153,7 +153,8 @@ def plot(path: str | Path, rows: Sequence[Measurement], title: str = "") -> None
         dashes = ("-", "--", ":")[MODES.index(row.mode)]
         styles[label] = {"color": f"C{archs.index(row.arch)}", "linestyle": dashes}
     labels = {"xlabel": "sequence length", "ylabel": "tokens/s", "title": title}
-    line_plot(path, series, logx=True, logy=True, styles=styles, **labels)
+    ticks = sorted({row.seq_len for row in rows})
+    line_plot(path, series, logx=True, logy=True, xticks=ticks, styles=styles, **labels)
 
 
 def check_memory(config: ModelConfig, workload: Workload) -> None:

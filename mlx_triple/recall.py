@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from . import profiling
 from .data.recall_tasks import TASKS, Task
 from .errors import UserError
 from .evaluation import evaluate
@@ -17,10 +18,12 @@ from .models.model import LanguageModel
 from .training.batch import Batch, Step
 from .training.loop import Trainer
 from .training.recipe import Recipe
+from .training.settings import MAX_SEED
 
 _TRAINING, _SCORING = 0, 1  # separate random streams
 # Curriculum lengths are multiples of this, because each new length is compiled anew.
 _LENGTH_STEP = 8
+_CURRICULUM_START = 32
 _SCORED_ANSWERS = 2048
 _SCORED_TOKENS = 2**13  # in one batch
 
@@ -36,7 +39,7 @@ class RecallConfig:
     pairs: int | None = None
     learning_rate: float | None = None
     warmup: int = 0
-    curriculum_start: int = 32
+    curriculum_start: int | None = None  # None is 32
     curriculum_steps: int = 0  # the length rises from `curriculum_start` over this many steps
     eval_seq_len: int | None = None
     eval_pairs: int | None = None
@@ -46,8 +49,12 @@ class RecallConfig:
         check_fields(self, may_be_zero=("warmup", "curriculum_steps"))
         if self.task not in TASKS:
             raise UserError(f"unknown task {self.task!r}; choose from {', '.join(TASKS)}")
-        for length, pairs in (self.trained, self.scored, (self.length_at(0), self.trained[1])):
-            TASKS[self.task].check(length, pairs)
+        if self.curriculum_start and not self.curriculum_steps:
+            raise UserError("--curriculum-start needs --curriculum-steps")
+        task = TASKS[self.task]
+        task.check(*self.trained, "--seq-len", "--pairs")
+        task.check(*self.scored, "--eval-seq-len", "--eval-pairs")
+        task.check(self.length_at(0), self.trained[1], "--curriculum-start", "--pairs")
 
     @property
     def trained(self) -> tuple[int, int]:
@@ -66,8 +73,9 @@ class RecallConfig:
         full = self.trained[0]
         if step >= self.curriculum_steps:
             return full
-        gained = (full - self.curriculum_start) * step // self.curriculum_steps
-        return min(full, self.curriculum_start + max(0, gained) // _LENGTH_STEP * _LENGTH_STEP)
+        first = self.curriculum_start or _CURRICULUM_START
+        gained = (full - first) * step // self.curriculum_steps
+        return min(full, first + max(0, gained) // _LENGTH_STEP * _LENGTH_STEP)
 
     def recipe(self) -> Recipe:
         return Recipe(
@@ -90,6 +98,8 @@ class RecallConfig:
         config = make_config(arch, size, **sizes, **overrides)
         if overrides.get("gate_bias") is not None and not config.gate:
             raise UserError(f"{arch} has no retrieval gate for gate_bias to set")
+        profiling.check_memory(config, profiling.Workload("train", self.trained[0], self.batch_size))
+        profiling.check_memory(config, profiling.Workload("forward", self.scored[0], 1))
         return config
 
 
@@ -116,6 +126,8 @@ class RecallSource:
 
 def start(config: RecallConfig, model_config: ModelConfig, seed: int) -> Trainer:
     """A trainer for a freshly initialised model."""
+    if not 0 <= seed <= MAX_SEED:
+        raise UserError(f"a seed must be from 0 to {MAX_SEED}, not {seed}")
     mx.random.seed(seed)
     return Trainer(LanguageModel(model_config), config.recipe(), RecallSource(config, seed), seed=seed)
 

@@ -25,11 +25,16 @@ class Task(NamedTuple):
     shortest: Callable[[int], int]  # the length that a number of pairs needs
     ruler: bool = False  # a token-level form of a RULER task, whose scores do not compare with RULER's
 
-    def check(self, length: int, pairs: int) -> None:
+    def check(self, length: int, pairs: int, length_flag: str, pairs_flag: str) -> None:
+        if pairs > 1 == self.max_pairs:
+            raise UserError(f"this task has one pair; multikey-needle takes {pairs_flag} {pairs}")
         if not 1 <= pairs <= self.max_pairs:
-            raise UserError(f"this task takes 1 to {self.max_pairs} pairs, not {pairs}")
+            raise UserError(f"this task takes 1 to {self.max_pairs} pairs, not {pairs_flag} {pairs}")
         if length < self.shortest(pairs):
-            raise UserError(f"{pairs} pairs need a length of {self.shortest(pairs)} or more, not {length}")
+            raise UserError(
+                f"{pairs} pairs need a length of {self.shortest(pairs)} or more, not {length}: "
+                f"raise {length_flag} or lower {pairs_flag}"
+            )
 
 
 def _draw(random: np.random.Generator, first: int, last: int, count: int) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..errors import UserError
 from .block import Block, BlockCache
 from .config import ModelConfig
 from .layers import CausalConv, Dropout, embedding, linear, look_up, make_norm
@@ -66,6 +67,8 @@ class LanguageModel(nn.Module):
         `key_share` (layers or 1, B, T) routes gradients by depth: a position's gradient reaches the key
         weights times its share, and the value weights times the rest.
         """
+        if not isinstance(tokens, mx.array) or tokens.ndim != 2:
+            raise UserError("tokens must be an MLX array of shape (batch, time), such as mx.array([ids])")
         if not (self.training and self.config.dropout):
             key = None
         elif key is None:

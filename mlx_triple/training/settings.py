@@ -107,6 +107,8 @@ def flag(name: str) -> str:
 
 def check_names(values: Mapping[str, Any], where: str = "") -> None:
     for name in values:
+        if name == "vocab_size":
+            raise UserError(f"vocab_size{where} is no setting: the tokenizer decides it")
         if name not in SECTION_OF:
             near = difflib.get_close_matches(name, SECTION_OF, n=1)
             advice = f"did you mean {near[0]}?" if near else "mlx-triple train --help lists them"
@@ -155,6 +157,7 @@ def new_settings(given: Mapping[str, Any], start: ModelConfig | None = None) -> 
             model = replace(model, max_positions=max(model.max_positions, recipe.seq_len))
     model.check_length(recipe.seq_len)
     trie.check_model(model)
+    trie.check_context(recipe.seq_len)
     return Settings(model, recipe, DataConfig(**_part(given, "data")), trie, options)
 
 

@@ -96,6 +96,14 @@ class TrieConfig:
                 f"not {len(self.thresholds)}"
             )
 
+    def check_context(self, seq_len: int) -> None:
+        """Refuse routing under which no position would ever train the value weights."""
+        if self.thresholds and min(self.thresholds) >= seq_len:
+            raise UserError(
+                f"--routing-depth {self.routing_depth} is not below the context of {seq_len}, "
+                "so the value weights would never train"
+            )
+
     def _check_objective(self) -> None:
         if self.objective != "trie":
             for field in dataclasses.fields(self):

@@ -109,3 +109,9 @@ def test_a_length_past_the_position_table_is_refused():
     model(repetitive_tokens((1, 8)), cache=cache)
     with pytest.raises(UserError, match="9 tokens"):
         model(repetitive_tokens((1, 1)), cache=cache)
+
+
+@pytest.mark.parametrize("tokens", [mx.array([1, 2]), [[1, 2]], np.array([[1, 2]])])
+def test_tokens_of_another_form_are_refused(tokens):
+    with pytest.raises(UserError, match="batch, time"):
+        lively_model("triple")(tokens)

@@ -34,6 +34,12 @@ def test_the_curriculum_rises_to_the_full_length():
         (("--arch", "gated-hybrid", "--eval-seq-len", 256), "position table"),
         (("--arch", "transformer", "--gate-bias", -2), "no retrieval gate"),
         (("--seeds", "7;19"), "--seeds takes whole numbers"),
+        (("--seeds", 2**64), "a seed must be"),
+        (("--task", "mqar", "--curriculum-steps", 10), "raise --curriculum-start"),
+        (("--task", "mqar", "--eval-seq-len", 128), "lower --eval-pairs"),
+        (("--task", "needle", "--pairs", 4), "multikey-needle"),
+        (("--curriculum-start", 64), "needs --curriculum-steps"),
+        (("--arch", "transformer-modern", "--eval-seq-len", 10**6), "GB"),
         (("--iters", 0), "iters must be above 0"),
     ],
 )

@@ -39,7 +39,7 @@ def test_the_command_takes_a_file_with_a_folder_and_a_length_that_a_flag_replace
     "text, cause",
     [
         ("learning_rte: 0.1", "'learning_rte' in a.yaml: did you mean learning_rate"),
-        ("vocab_size: 9", "unknown setting"),
+        ("vocab_size: 9", "the tokenizer decides"),
         ("iters: many", "iters must be a whole number"),
         ("pack: 3", "pack must be true or false"),
         ("data: 3", "data must be a path"),

@@ -118,6 +118,7 @@ def test_resume_is_exact(cli, text, tmp_path, monkeypatch, options):
         ("--decision-buffer 0", "--decision-buffer needs --objective trie"),
         ("--routing static", "needs one --routing-depth"),
         ("--routing static --routing-depth x", "whole numbers"),
+        ("--routing static --routing-depth 500", "would never train"),
         ("--routing-depth 4", "needs --routing"),
         ("--routing-sharpness 2", "needs --routing"),
         ("--objective trie --joint-mass exact", "needs --mass-weight"),
