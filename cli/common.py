@@ -23,9 +23,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON value on 
 Arch = Annotated[str | None, typer.Option(help=ARCH_HELP, show_default="triple", rich_help_panel=MODEL_PANEL)]
 Size = Annotated[
     str | None,
-    typer.Option(
-        help=f"The shape, and for train its recipe: {', '.join(SIZES)}.", rich_help_panel=MODEL_PANEL
-    ),
+    typer.Option(help=f"Shape, and recipe in train: {', '.join(SIZES)}.", rich_help_panel=MODEL_PANEL),
 ]
 DModel = Annotated[int | None, typer.Option(help="Model width.", rich_help_panel=MODEL_PANEL)]
 Layers = Annotated[int | None, typer.Option(help="Number of layers.", rich_help_panel=MODEL_PANEL)]

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
@@ -18,8 +19,20 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("mlx-triple"))
+        raise typer.Exit
+
+
 @app.callback()
-def _show_notices() -> None:
+def _show_notices(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
     logger = logging.getLogger("mlx_triple")
     logger.handlers = [ConsoleHandler()]
     logger.setLevel(logging.INFO)

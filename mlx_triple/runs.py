@@ -36,6 +36,8 @@ def load(path: str | Path) -> tuple[LanguageModel, Tokenizer]:
 def read_config(path: str | Path) -> dict[str, Any]:
     """The contents of a folder's config.json, once it is known to be a run that this version can open."""
     folder = Path(path).expanduser()
+    if folder.is_file():
+        raise UserError(f"{folder} is not a run but a file: name the folder that holds it")
     if not folder.is_dir():
         raise UserError(f"{folder} is not a run: there is no such folder")
     if not (folder / CONFIG).is_file():

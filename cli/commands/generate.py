@@ -122,6 +122,8 @@ def _read_prompt(prompt: str | None, file: Path | None, encoding: str) -> str:
         return str(prompt)
     if not file and prompt is None and (sys.stdin is None or sys.stdin.isatty()):
         return ""
+    if file and (file.is_dir() or not file.exists()):
+        raise UserError(f"--prompt-file: there is no file {file}")
     data = file.read_bytes() if file else sys.stdin.buffer.read()
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")

@@ -48,7 +48,9 @@ def prepare_corpus(
 
     Data that differs from `unchanged`, the fingerprints of an earlier start, is refused before tokenizing.
     """
-    named_val = _split_of(find_sources(config.val_data, config.encoding), "valid") if config.val_data else []
+    named_val = (
+        find_sources(config.val_data, config.encoding, scoring=True)["valid"] if config.val_data else []
+    )
     found = find_sources(config.data, config.encoding)
     val_sources = named_val or found["valid"]
     train_sources = _without(found["train"], val_sources)
@@ -82,12 +84,8 @@ def load_stream(
 ) -> TokenStream:
     """All the tokens of `paths`. Of a name or a folder with splits, those of `split`: train or valid."""
     config = DataConfig(paths, encoding=encoding)  # type: ignore[arg-type]
-    sources = _split_of(find_sources(config.data, encoding), split)
+    sources = find_sources(config.data, encoding, scoring=split == "valid")[split]
     return _stream(open_store(sources, tokenizer, mask_prompt, progress), tokenizer, pack)
-
-
-def _split_of(found: dict[str, list[Source]], split: str) -> list[Source]:
-    return found[split] or found["train"]
 
 
 def _without(train: list[Source], val: list[Source]) -> list[Source]:

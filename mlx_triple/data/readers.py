@@ -92,7 +92,7 @@ def _json_lines(source: Source, file: IO[bytes]) -> Iterator[Document]:
             continue
         origin = f"{source.name}, line {number}"
         try:
-            row = json.loads(line)
+            row = json.loads(line.rstrip("\n"))
         except json.JSONDecodeError as error:
             raise UserError(
                 f"{origin}: broken JSON ({error.msg}: column {error.pos + 1}); each line must be one object"

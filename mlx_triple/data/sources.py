@@ -41,15 +41,23 @@ class Source(NamedTuple):
         return self.path.suffix.lower() == ".gz"
 
 
-def find_sources(entries: Sequence[str | Path], encoding: str = "utf-8") -> dict[str, list[Source]]:
-    """The files for `train`, and for `valid` where a folder or a name brings its own."""
+def find_sources(
+    entries: Sequence[str | Path], encoding: str = "utf-8", *, scoring: bool = False
+) -> dict[str, list[Source]]:
+    """The files for `train`, and for `valid` where a folder or a name brings its own.
+
+    For `scoring` every file is under `valid`, and an entry with splits gives only its held-out part.
+    """
     found: dict[str, list[Source]] = {"train": [], "valid": []}
-    if not entries:
-        found["train"].append(_built_in())
     # Every path is checked before the first download starts.
-    local = {entry: _local(str(entry), encoding) for entry in entries if not dataset_name(str(entry))}
-    for entry in entries:
-        for split, sources in (local.get(entry) or _named(str(entry).removeprefix("hub:"))).items():
+    local = {
+        entry: _local(str(entry), encoding, scoring) for entry in entries if not dataset_name(str(entry))
+    }
+    parts = (local.get(entry) or _named(str(entry).removeprefix("hub:")) for entry in entries)
+    for splits in parts if entries else [{"train": [_built_in()]}]:
+        if scoring:
+            splits = {"valid": splits.get("valid") or splits["train"]}
+        for split, sources in splits.items():
             found[split] += sources
     return {split: list({s.path.resolve(): s for s in sources}.values()) for split, sources in found.items()}
 
@@ -77,13 +85,13 @@ def _named(name: str) -> dict[str, list[Source]]:
     return found
 
 
-def _local(entry: str, encoding: str) -> dict[str, list[Source]]:
+def _local(entry: str, encoding: str, scoring: bool) -> dict[str, list[Source]]:
     path = Path(entry).expanduser()
     if not entry or not path.exists():
         raise UserError(f"no such file or folder: {entry} (the named data sets are {', '.join(DATASETS)})")
     if not path.is_dir() and not path.is_file():
         raise UserError(f"{entry} is a pipe or a device, which cannot be read twice; save it to a file")
-    splits = _folder(path) if path.is_dir() else {"train": [path]}
+    splits = _folder(path, scoring) if path.is_dir() else {"train": [path]}
     return {
         split: [Source(str(file), file, _format(file), encoding) for file in files]
         for split, files in splits.items()
@@ -94,7 +102,7 @@ def _format(path: Path) -> str:
     return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix, "text")
 
 
-def _folder(folder: Path) -> dict[str, list[Path]]:
+def _folder(folder: Path, scoring: bool) -> dict[str, list[Path]]:
     files = _visible_files(folder)
     by_split = defaultdict(list)
     for file in files:
@@ -103,7 +111,9 @@ def _folder(folder: Path) -> dict[str, list[Path]]:
             by_split[named[1].lower() if named else ""].append(file)
     if not by_split:
         raise UserError(f"{folder} holds no .txt, .md, .jsonl or .parquet files; name other files one by one")
-    if "train" in by_split and by_split.keys() & {"val", "test"}:
+    if scoring and len(by_split.keys() & {"train", "val", "test"}) > 1:
+        splits = {"valid": by_split["val"] or by_split["test"]}
+    elif "train" in by_split and by_split.keys() & {"val", "test"}:
         splits = {"train": by_split["train"], "valid": by_split["val"]}
     else:
         splits = {"train": sorted(file for group in by_split.values() for file in group)}

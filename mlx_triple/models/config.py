@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -143,6 +144,11 @@ def check_names(arch: str, size: str | None) -> None:
         raise UserError(f"unknown architecture {arch!r}; choose from {', '.join(ARCHITECTURES)}")
     if size is not None and size not in SIZES:
         raise UserError(f"unknown size {size!r}; choose from {', '.join(SIZES)}")
+
+
+def size_of(config: ModelConfig) -> str:
+    """The size whose width is nearest to the model's."""
+    return min(SIZES, key=lambda size: abs(math.log(_SHAPES[size]["d_model"] / config.d_model)))
 
 
 def make_config(arch: str, size: str | None = None, **overrides: Any) -> ModelConfig:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from ..data.config import DataConfig
 from ..errors import UserError
 from ..fields import check_fields
-from ..models.config import ModelConfig, make_config
+from ..models.config import ModelConfig, make_config, size_of
 from ..trie import config as trie_config
 from ..trie.config import TrieConfig
 from .recipe import Recipe, make_recipe
@@ -144,7 +144,14 @@ def new_settings(given: Mapping[str, Any], start: ModelConfig | None = None) -> 
     if trie.objective == "trie" and options.grad_accumulation_steps > 1:
         raise UserError("a trie step takes a whole prefix group, so --grad-accumulation-steps does not apply")
     trie, overrides = trie_config.resolve(trie, overrides)
-    recipe = make_recipe(arch, options.size, **overrides)
+    size = options.size
+    if start and size and size != size_of(start):
+        raise UserError(
+            f"--init-from keeps the shape of its model: its --size is {size_of(start)}, not {size}"
+        )
+    if start and size_of(start) != "tiny":
+        size = size_of(start)
+    recipe = make_recipe(arch, size, **overrides)
 
     if start:
         model = replace(start, dropout=shape.pop("dropout", start.dropout))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -68,6 +69,10 @@ def set_up(settings: Settings, resumed: RunFolder | None, peers: Peers, observer
     check_memory(settings, peers.size)
     checkpoint = resumed.read_checkpoint() if resumed else None
 
+    # Local data is saved by its absolute path, and a data set by its name.
+    for path in map(Path, (*settings.data.data, *settings.data.val_data)) if resumed else ():
+        if path.is_absolute() and not path.exists():
+            raise UserError(f"this run's data is not at {path}: give its place with --data or --val-data")
     unchanged = checkpoint.fingerprints if checkpoint else None
     corpus = prepare_corpus(
         settings.data, tokenizer, settings.recipe.seq_len, observer.tokenizing, unchanged=unchanged

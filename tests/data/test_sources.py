@@ -180,6 +180,16 @@ def test_a_folder_with_splits(tmp_path, names):
     assert documents_of(corpus.val) == read_documents(tmp_path, split="valid") == [names[1]]
 
 
+@pytest.mark.parametrize(("other", "scored"), [("train.txt", "test.txt"), ("test.txt", "valid.txt")])
+def test_only_a_folders_held_out_part_is_scored(tmp_path, other, scored):
+    for name in (other, scored):
+        write(tmp_path / "splits" / name, name)
+    extra = write(tmp_path / "extra.txt", "extra")
+    assert read_documents(tmp_path / "splits", extra, split="valid") == [scored, "extra"]
+    corpus = prepare_corpus(DataConfig([extra], val_data=[tmp_path / "splits"]), BYTES, 4)
+    assert documents_of(corpus.val) == [scored]
+
+
 def test_a_long_text_gets_the_ids_of_the_whole(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(encoder, "PIECE_CHARACTERS", 200)
     monkeypatch.setattr(encoder, "BATCH_CHARACTERS", 1500)

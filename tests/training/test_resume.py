@@ -166,6 +166,7 @@ def test_data_may_move_but_not_change(cli, tmp_path, monkeypatch):
     assert train(".", resume=True, iters=2).step == 2
     moved = (tmp_path / "book.txt").rename(tmp_path / "moved.txt")
     assert "book.txt" in refusal(cli("train", "--out=.", "--resume", "--iters=3"))
+    assert "give its place with --data" in refusal(cli("train", "--out=.", "--resume", "--iters=3"))
     assert train(".", resume=True, iters=3, data=moved).step == 3
     moved.write_bytes(TEXT.read_bytes().replace(b"forty", b"fifty"))
     assert "moved.txt has changed" in refusal(cli("train", "--out=.", "--resume", "--iters=4"))

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from mlx_triple.cli.train_options import setting_parameters
 
 from mlx_triple import ARCHITECTURES, SIZES, UserError
+from mlx_triple.cli.train_options import setting_parameters
+from mlx_triple.models.config import make_config
 from mlx_triple.training import memory
 from mlx_triple.training.config_file import read_config_file
 from mlx_triple.training.recipe import make_recipe
@@ -77,3 +78,10 @@ def test_the_memory_estimate_is_below_the_real_peak_and_not_far_below():
     mx.reset_peak_memory()
     list(make_trainer().run(until=2))
     assert 0.2 < max(memory.estimate(settings)) / (mx.get_peak_memory() - before) < 1
+
+
+def test_a_run_that_starts_from_another_takes_the_recipe_of_its_size():
+    start = make_config("triple", "base")
+    assert new_settings({}, start).recipe == make_recipe("triple", "base")
+    with pytest.raises(UserError, match="its --size is base, not large"):
+        new_settings({"size": "large"}, start)
