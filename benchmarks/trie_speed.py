@@ -133,7 +133,7 @@ def main() -> None:
 
     characters = np.fromfile(shakespeare, np.uint8, 30_000 if quick else -1)
     trie = CorpusTrie([np.unique(characters, return_inverse=True)[1]], DEPTH)
-    shape = {"d_model": 16, "layers": 1, "heads": 2} if quick else {"d_model": 32, "layers": 2, "heads": 2}
+    shape = {"d_model": 16, "layers": 1, "heads": 2}
     # Decisions go first, and so also pay for whatever MLX compiles once for a process.
     buffers = {"decisions only, buffer 0": 0, "all events": None}
     training = {

@@ -124,7 +124,7 @@ def _commands(result: Row) -> Iterator[Table]:
         ]
         for row in result["rows"]
     ]
-    yield Table("commands", ["Command", "FILE, bytes", "First run, s", "Median, s", "Spread"], lines)
+    yield Table("commands", ["Command", "FILE, kB", "First run, s", "Median, s", "Spread"], lines)
 
 
 _TABLES: dict[str, Callable[[Row], Iterator[Table]]] = {

@@ -62,13 +62,20 @@ def _batches(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[li
     batch: list[Piece | Chat] = []
     size = 0
     for document in documents:
-        items: Iterable[Piece | Chat] = (
-            [document] if isinstance(document, Chat) else _pieces(document, tokenizer)
-        )
+        items: Iterable[Piece | Chat]
+        if isinstance(document, Chat):
+            items = (document,)
+        elif type(document) is tuple and len(text := "".join(document)) < PIECE_CHARACTERS and text.strip():
+            # Most rows are one piece, and Python's time on each row is what the tokenizer waits for.
+            items = (Piece(text, "", 0, True, True),)
+        else:
+            items = _pieces(document, tokenizer)
         for item in items:
             batch.append(item)
-            texts = [item.text] if isinstance(item, Piece) else [turn["content"] for turn in item.messages]
-            size += _ROW_COST + sum(map(len, texts))
+            if isinstance(item, Piece):
+                size += _ROW_COST + len(item.text)
+            else:
+                size += _ROW_COST + sum(len(turn["content"]) for turn in item.messages)
             if size >= BATCH_CHARACTERS:
                 yield batch
                 batch, size = [], 0
@@ -116,27 +123,35 @@ def _encode(batch: list[Piece | Chat], tokenizer: Tokenizer, mask_prompt: bool) 
     pieces = [item for item in batch if isinstance(item, Piece)]
     chats = [item for item in batch if isinstance(item, Chat)]
     encoded = tokenizer.encode_batch([piece.lead + piece.text for piece in pieces])
-    texts = [ids[piece.lead_tokens :] for piece, ids in zip(pieces, encoded, strict=True)]
+    texts = [
+        ids[piece.lead_tokens :] if piece.lead_tokens else ids
+        for piece, ids in zip(pieces, encoded, strict=True)
+    ]
     next_text = iter(texts).__next__
     next_chat = iter(tokenizer.encode_chats(chats, mask_prompt) if chats else []).__next__
 
     bos, eos = np.array([~tokenizer.bos_id], np.int32), np.array([tokenizer.eos_id], np.int32)
-    parts, starts, length = [], [], 0
+    parts: list[np.ndarray] = []
+    starts, length = [], 0
     for item in batch:
         if isinstance(item, Chat):
             ids, scored = next_chat()
             scored[0] = False
-            new = [np.where(scored, ids, ~ids)]
-        else:
-            new = [bos] * item.first + [next_text()] + [eos] * item.last
-        if isinstance(item, Chat) or item.first:
+            ids, first, last = np.where(scored, ids, ~ids), False, False
             starts.append(length)
-        parts += new
-        length += sum(map(len, new))
+        else:
+            ids, first, last = next_text(), item.first, item.last
+        if first:
+            starts.append(length)
+            parts.append(bos)
+        parts.append(ids)
+        if last:
+            parts.append(eos)
+        length += first + len(ids) + last
     return Encoded(
         np.concatenate(parts, dtype=np.int32),
         np.array(starts, np.int64),
         len(chats),
         sum(len(piece.text.encode()) for piece in pieces),
-        int(tokenizer.byte_lengths[np.concatenate(texts)].sum()) if texts else 0,
+        int(tokenizer.byte_lengths.take(np.concatenate(texts)).sum()) if texts else 0,
     )

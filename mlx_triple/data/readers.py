@@ -77,6 +77,8 @@ def _decoded(source: Source, file: IO[bytes], read: Callable[[io.TextIOWrapper],
 
 
 def _first_surrogate(text: str) -> int | None:
+    if text.isascii():
+        return None
     try:
         text.encode()
     except UnicodeEncodeError as error:

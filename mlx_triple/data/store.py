@@ -8,6 +8,7 @@ import errno
 import hashlib
 import json
 import logging
+import mmap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,15 +72,22 @@ def open_store(
                 raise UserError(f"the data changed while it was being read: {changed}")
             write_json(folder / "manifest.json", manifest)
         return Store(
-            # Plain arrays over the same mapping are much quicker to slice.
-            np.asarray(np.memmap(folder / "codes", dtype, "r")),
-            np.asarray(np.memmap(folder / "bounds", "<i8", "r")),
+            _mapped(folder / "codes", dtype),
+            _mapped(folder / "bounds", np.dtype("<i8")),
             manifest["chats"],
             manifest["text_bytes"] / manifest["token_bytes"] if manifest["token_bytes"] else 1.0,
             digests,
         )
     finally:
         lock.release()
+
+
+def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    # A batch reads a few short windows, and reading ahead around each would triple its time from a cold disk.
+    mapping.madvise(mmap.MADV_RANDOM)
+    return np.frombuffer(mapping, dtype)
 
 
 def _read_manifest(folder: Path, dtype: np.dtype) -> dict[str, Any] | None:
