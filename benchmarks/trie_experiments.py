@@ -83,6 +83,7 @@ EXPERIMENTS = {
     },
     "subtree dropout 0.25, 4 super-epochs": trie(subtree_dropout=0.25, super_epochs=4),
     "groups by 2 tokens": trie(group_prefix=2),
+    "windows, Muon, in as many steps": Run({}, "groups by 2 tokens", {**MUON, "batch_size": 20}),
     "windows, Muon, static routing, k=11": Run(
         {"routing": "static", "routing_depth": 11}, "windows, Muon", TUNED
     ),
@@ -95,7 +96,7 @@ CANDIDATES = {
         {}, recipe=LONG, model={"d_model": 48, "heads": 4, "layers": 4, "ffn_ratio": 2.5}, passes=10
     ),
     "triple, windows": Run(
-        {}, recipe=LONG, model={"arch": "triple", "d_model": 52, "key_dim": 32}, passes=10
+        {}, recipe=LONG, model={"arch": "triple", "d_model": 56, "key_dim": 32}, passes=10
     ),
     "transformer-modern, trie in groups by 3 tokens": trie("", group_prefix=3, mass_weight="linear")._replace(
         recipe={"optimizer": "adamw", "learning_rate": 1e-3}
