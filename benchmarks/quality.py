@@ -19,10 +19,9 @@ from mlx_triple.training.recipe import Recipe, make_recipe
 
 from . import corpora
 from .ledger import Ledger, Result, Table, cell, parser, run_tables
-from .speed.models import with_parameters_of
+from .speed.models import BASELINE, with_parameters_of
 
 SEEDS = (0, 1, 2)
-BASELINE = "transformer-modern"
 MODELS: dict[str, dict[str, Any]] = {
     "`triple`": {"arch": "triple"},
     f"`{BASELINE}`": {"arch": BASELINE},

@@ -26,7 +26,7 @@ class Task(NamedTuple):
     ruler: bool = False  # a token-level form of a RULER task, whose scores do not compare with RULER's
 
     def check(self, length: int, pairs: int, length_flag: str, pairs_flag: str) -> None:
-        if pairs > 1 == self.max_pairs:
+        if self.max_pairs == 1 and pairs > 1:
             raise UserError(f"this task has one pair; multikey-needle takes {pairs_flag} {pairs}")
         if not 1 <= pairs <= self.max_pairs:
             raise UserError(f"this task takes 1 to {self.max_pairs} pairs, not {pairs_flag} {pairs}")

@@ -44,8 +44,7 @@ class Recipe:
 
 _FIELDS = {field.name for field in dataclasses.fields(Recipe)}
 
-_MUON = Recipe(optimizer="muon", schedule="linear", warmup=None, beta1=0.85, beta2=0.99)
-_muon = functools.partial(dataclasses.replace, _MUON)
+_muon = functools.partial(Recipe, optimizer="muon", schedule="linear", warmup=None, beta1=0.85, beta2=0.99)
 _RECIPES = {
     "tiny": _muon(iters=2000, batch_size=12, seq_len=64, learning_rate=6e-3, weight_decay=0.2),
     "small": _muon(iters=2000, batch_size=12, seq_len=64, learning_rate=3.5e-3, weight_decay=0.5),

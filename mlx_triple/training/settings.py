@@ -145,12 +145,13 @@ def new_settings(given: Mapping[str, Any], start: ModelConfig | None = None) -> 
         raise UserError("a trie step takes a whole prefix group, so --grad-accumulation-steps does not apply")
     trie, overrides = trie_config.resolve(trie, overrides)
     size = options.size
-    if start and size and size != size_of(start):
-        raise UserError(
-            f"--init-from keeps the shape of its model: its --size is {size_of(start)}, not {size}"
-        )
-    if start and size_of(start) != "tiny":
-        size = size_of(start)
+    if start:
+        nearest = size_of(start)
+        if size and size != nearest:
+            raise UserError(f"--init-from keeps the shape of its model: its --size is {nearest}, not {size}")
+        # With no size named, the paper's models at their own shape keep the paper's recipe.
+        if nearest != "tiny":
+            size = nearest
     recipe = make_recipe(arch, size, **overrides)
 
     if start:
