@@ -11,7 +11,7 @@ from mlx_triple.data.batches import WindowSource, eval_batches
 from mlx_triple.evaluation import evaluate
 from mlx_triple.models.config import ModelConfig, make_config
 from mlx_triple.models.cost import count_parameters
-from mlx_triple.models.layers import CONV_TAPS, CausalConv
+from mlx_triple.models.layers import CONV_TAPS, INIT_STD, CausalConv
 from mlx_triple.models.model import LanguageModel
 from mlx_triple.training.loop import Trainer
 from mlx_triple.training.recipe import Recipe
@@ -55,6 +55,15 @@ def _bits_after(trainer: Trainer, steps: int, full: bool) -> tuple[list[float], 
 def byte_lm(arch: str, seed: int, centred: bool, full: bool, **shape: Any) -> Result:
     trainer = _byte_trainer(arch, seed, centred, full, shape)
     return {"bits": _bits_after(trainer, 80, full)[1], "parameters": count_parameters(trainer.model)}
+
+
+def xavier_start(seed: int, full: bool) -> Result:
+    """`transformer` with its query, key and value weights at the scale that PyTorch leaves them."""
+    trainer = _byte_trainer("transformer", seed, False, full, {})
+    for layer in trainer.model.layers:
+        weight = layer.mixer.qkv.weight
+        layer.mixer.qkv.weight = weight * ((2 / sum(weight.shape)) ** 0.5 / INIT_STD)
+    return {"bits": _bits_after(trainer, 80, full)[1]}
 
 
 def leak(arch: str, centred: bool, full: bool) -> Result:
