@@ -23,7 +23,7 @@ from benchmarks.common import hardware, publish_table, save_result
 from mlx_triple import runs
 from mlx_triple.data.tokenizer import load_tokenizer
 from mlx_triple.generation import complete
-from mlx_triple.generation_step import COMPILE_AFTER
+from mlx_triple.generation.step import COMPILE_AFTER
 
 PAGE = "generation.md"
 PARTS = 4

@@ -6,7 +6,7 @@ python -m benchmarks.recall
 from dataclasses import replace
 from typing import Any
 
-from mlx_triple import recall
+from mlx_triple.measuring import recall
 
 from .ledger import NOT_RUN, Ledger, Result, Table, cell, parser, run_tables
 

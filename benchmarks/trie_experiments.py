@@ -27,9 +27,9 @@ from mlx_triple.evaluation import evaluate
 from mlx_triple.models.cost import count_parameters
 from mlx_triple.training.batch import Batch
 from mlx_triple.training.loop import Trainer
+from mlx_triple.training.plan import make_source
 from mlx_triple.training.recipe import Recipe
 from mlx_triple.trie.config import TrieConfig, resolve
-from mlx_triple.trie.source import make_source
 
 SEEDS = (0, 1, 2)
 CONTEXT, SUPER_EPOCHS = 32, 3

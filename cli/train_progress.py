@@ -10,7 +10,7 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from mlx_triple.streaming import printable
+from mlx_triple.generation.streaming import printable
 from mlx_triple.training.events import Observer, Start
 
 from .common import console

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from . import blas
 from .errors import UserError
 from .models.config import ARCHITECTURES, SIZES, make_config
+from .support import blas
 
 if TYPE_CHECKING:
     from pathlib import Path

@@ -14,8 +14,8 @@ import numpy as np
 from .errors import UserError
 
 if TYPE_CHECKING:
+    from .data.batches import Batch
     from .models.model import LanguageModel
-    from .training.batch import Batch
 
 # The most logits that exist at once: 64 MB in float32, whatever the batch and the vocabulary.
 MAX_LOGITS = 1 << 24

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from .data.batches import eval_batches
+from .data.batches import Batch, eval_batches
 from .errors import UserError
 from .evaluation import Metrics, Tally, evaluation_mode, score
-from .training.batch import Batch
 
 if TYPE_CHECKING:
     from .data.stream import TokenStream

@@ -11,13 +11,13 @@ import numpy as np
 import psutil
 
 from . import ops
+from .data.batches import Batch, Step
 from .errors import UserError
 from .models.config import ModelConfig, make_config
 from .models.cost import count_parameters
 from .models.model import LanguageModel
-from .plots import line_plot
-from .timing import Contender, Job, evaluating, interleave
-from .training.batch import Batch, Step
+from .support.plots import line_plot
+from .support.timing import Contender, Job, evaluating, interleave
 from .training.loop import DTYPES, Trainer
 from .training.recipe import make_recipe
 

@@ -7,11 +7,11 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from . import storage
 from .data.tokenizer import Tokenizer, load_tokenizer
 from .errors import UserError
 from .models.config import ModelConfig
 from .models.model import LanguageModel
+from .support import storage
 
 FORMAT_VERSION = 1
 MODEL_TYPE = "mlx_triple"

@@ -1,10 +1,11 @@
 import mlx.core as mx
 import pytest
 
-from mlx_triple import ops, profiling, timing
+from mlx_triple import ops, profiling
 from mlx_triple.models.config import make_config
 from mlx_triple.models.model import LanguageModel
 from mlx_triple.profiling import DECODE_STEPS, Workload
+from mlx_triple.support import timing
 from mlx_triple.training.loop import Trainer
 
 SHAPE = {"d_model": 16, "layers": 1, "heads": 2, "state_dim": 4}

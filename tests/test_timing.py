@@ -3,8 +3,8 @@ import itertools
 import mlx.core as mx
 import pytest
 
-from mlx_triple import timing
-from mlx_triple.timing import Contender, evaluating, interleave
+from mlx_triple.support import timing
+from mlx_triple.support.timing import Contender, evaluating, interleave
 
 
 @pytest.fixture

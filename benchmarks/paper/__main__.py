@@ -4,7 +4,7 @@ python -m benchmarks.paper            # on the stand-in corpora
 python -m benchmarks.paper --full     # on WikiText-2 and MiniMind, which it downloads
 """
 
-from mlx_triple.plots import line_plot
+from mlx_triple.support.plots import line_plot
 
 from ..common import DOCS
 from ..ledger import parser, run_tables

@@ -6,9 +6,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_triple import profiling, recall
+from mlx_triple import profiling
 from mlx_triple.data.batches import WindowSource, eval_batches
 from mlx_triple.evaluation import evaluate
+from mlx_triple.measuring import recall
 from mlx_triple.models.config import ModelConfig, make_config
 from mlx_triple.models.cost import count_parameters
 from mlx_triple.models.layers import CONV_TAPS, INIT_STD, CausalConv

@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_triple import ops
 from mlx_triple.ops import dispatch, launch
 from mlx_triple.ops.selfcheck import normal
-from mlx_triple.timing import Contender, Job, evaluating, interleave
+from mlx_triple.support.timing import Contender, Job, evaluating, interleave
 from mlx_triple.training.loop import DTYPES
 
 from . import peer

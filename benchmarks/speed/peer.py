@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_triple.ops import launch
-from mlx_triple.timing import Job
+from mlx_triple.support.timing import Job
 
 # Relative to the largest value. Both sides may work in bfloat16; a wrong composition is off by far more.
 TOLERANCE = 0.05

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mlx_triple import profiling
 from mlx_triple.models.config import SIZES
-from mlx_triple.plots import line_plot
+from mlx_triple.support.plots import line_plot
 
 from . import targets
 from .models import BASELINE, PAPER_ARCHS

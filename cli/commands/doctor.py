@@ -13,7 +13,7 @@ def register(app: typer.Typer) -> None:
 
 def doctor(json: JsonFlag = False) -> None:
     """Show the device and versions, and check and time each kernel. Exits with 1 if a kernel fails."""
-    from mlx_triple.doctor import examine
+    from mlx_triple.measuring.doctor import examine
 
     with console.status("Checking the kernels"):
         report = examine()

@@ -37,10 +37,11 @@ def evaluate(
     """Score a run on every token of a text."""
     from rich.progress import Progress
 
-    from mlx_triple import load, plots
+    from mlx_triple import load
     from mlx_triple.data.corpus import load_stream
     from mlx_triple.evaluation_text import evaluate_text
-    from mlx_triple.info import trained_length
+    from mlx_triple.measuring.info import trained_length
+    from mlx_triple.support import plots
 
     if stream and seq_len:
         raise UserError("--stream has no windows; leave out --seq-len")

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from mlx_triple.errors import UserError
-from mlx_triple.sampling import Sampling
-from mlx_triple.streaming import printable
+from mlx_triple.generation.sampling import Sampling
+from mlx_triple.generation.streaming import printable
 
 from ..common import JsonFlag, console, emit_json
 

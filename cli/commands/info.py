@@ -40,8 +40,8 @@ def info(
     json: JsonFlag = False,
 ) -> None:
     """Print the shape, parameters, cache bytes and forward FLOPs of a run or a preset."""
-    from mlx_triple.info import describe_preset, describe_run
-    from mlx_triple.streaming import printable
+    from mlx_triple.generation.streaming import printable
+    from mlx_triple.measuring.info import describe_preset, describe_run
 
     shape = {
         "d_model": d_model,

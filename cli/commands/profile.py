@@ -61,7 +61,8 @@ def profile(
     json: JsonFlag = False,
 ) -> None:
     """Measure tokens/s and peak memory for each model and sequence length."""
-    from mlx_triple import plots, profiling
+    from mlx_triple import profiling
+    from mlx_triple.support import plots
 
     if plot:
         plots.check_plot_path(plot)

@@ -57,8 +57,8 @@ def recall(
 
     from rich.progress import Progress
 
-    from mlx_triple import recall as library
     from mlx_triple.data.recall_tasks import TASKS
+    from mlx_triple.measuring import recall as library
 
     config = library.RecallConfig(
         **{f.name: given[f.name] for f in fields(library.RecallConfig) if f.name in given}

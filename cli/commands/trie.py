@@ -40,7 +40,7 @@ def stats(
     """Count a corpus's trie, and find the depth (d_split) at which its passages become unique."""
     from mlx_triple.data.corpus import load_stream
     from mlx_triple.data.tokenizer import load_tokenizer
-    from mlx_triple.plots import check_plot_path
+    from mlx_triple.support.plots import check_plot_path
     from mlx_triple.trie.stats import analyse, plot_stats
 
     if plot:

@@ -1,14 +1,38 @@
-"""Windows of a token stream as batches, which always have the shape (batch_size, seq_len)."""
+"""What the training loop consumes, and windows of a token stream in that form."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mlx_triple.errors import UserError
-from mlx_triple.training.batch import Batch, Step
-
+from ..errors import UserError
 from .stream import TokenStream, unpack
+
+
+class Batch(NamedTuple):
+    """One forward pass. A weight of zero leaves a target unscored."""
+
+    inputs: np.ndarray  # (B, T) int32
+    targets: np.ndarray  # (B, T) int32, or (B, N) with `positions`
+    weights: np.ndarray  # float32, shaped as `targets`
+    positions: np.ndarray | None = None  # (B, N) int32: the only time steps that reach the output head
+    key_share: np.ndarray | None = None  # (layers or 1, B, T) float32: see `trie.routing`
+    starts: np.ndarray | None = None  # (B,): where each row begins in its packed stream
+    matches: tuple[np.ndarray, ...] | None = None  # the phrase lookup's, if it read more than the rows
+
+
+class Step(NamedTuple):
+    """One update. Its loss is the weighted sum of the batches' losses over `total_weight`."""
+
+    batches: Iterable[Batch]
+    total_weight: float
+
+
+class BatchSource(Protocol):
+    def step(self, index: int) -> Step:
+        """The data of update `index`, from 0. It depends on nothing else, which makes resuming exact."""
+        ...
 
 
 class WindowSource:

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from mlx_triple.errors import UserError
+from ..errors import UserError
 
 if TYPE_CHECKING:
     import jinja2

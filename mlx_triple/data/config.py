@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mlx_triple.errors import UserError
-from mlx_triple.fields import check_fields
+from ..errors import UserError
+from ..support.fields import check_fields
 
 DATASETS = ("wikitext-2", "minimind")
 

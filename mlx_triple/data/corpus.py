@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlx_triple.errors import UserError
-
+from ..errors import UserError
 from .batches import eval_batches
 from .config import DataConfig
 from .fingerprints import changes, fingerprint

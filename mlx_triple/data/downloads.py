@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from mlx_triple.errors import UserError
-from mlx_triple.paths import cache_dir
-from mlx_triple.storage import replacing
+from ..errors import UserError
+from ..support.paths import cache_dir
+from ..support.storage import replacing
 
 
 class Dataset(NamedTuple):

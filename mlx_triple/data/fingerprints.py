@@ -8,10 +8,9 @@ from contextlib import suppress
 
 from filelock import FileLock
 
-from mlx_triple.errors import UserError
-from mlx_triple.paths import cache_dir
-from mlx_triple.storage import read_json, write_json
-
+from ..errors import UserError
+from ..support.paths import cache_dir
+from ..support.storage import read_json, write_json
 from .sources import Source
 
 # A file's times prove nothing while it is younger than a tick of the coarsest file system clock.

@@ -8,8 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
-from mlx_triple.errors import UserError
-
+from ..errors import UserError
 from .chat import Chat
 from .sources import Source
 

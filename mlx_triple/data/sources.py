@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from mlx_triple.errors import UserError
-from mlx_triple.paths import cache_dir
-
+from ..errors import UserError
+from ..support.paths import cache_dir
 from . import downloads
 from .config import DATASETS, dataset_name
 

@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from filelock import FileLock, Timeout
 
-from mlx_triple.errors import UserError
-from mlx_triple.paths import cache_dir
-from mlx_triple.storage import sync, write_json
-
+from ..errors import UserError
+from ..support.paths import cache_dir
+from ..support.storage import sync, write_json
 from .encoder import encode_documents
 from .fingerprints import changes, fingerprint
 from .readers import Progress, Reader

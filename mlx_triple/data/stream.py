@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mlx_triple.errors import UserError
+from ..errors import UserError
 
 # A hold-out from long documents is made of blocks of about this many tokens.
 BLOCK_TOKENS = 4096

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from mlx_triple.errors import UserError
-
+from ..errors import UserError
 from . import tokenizer_files, vocabulary
 from .chat import PLAIN_TEMPLATE, Chat, ChatTemplate
 

@@ -5,9 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mlx_triple.errors import UserError
-from mlx_triple.storage import replacing
-
+from ..errors import UserError
+from ..support.storage import replacing
 from . import downloads
 from .vocabulary import Definition
 

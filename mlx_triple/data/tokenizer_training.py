@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import sentencepiece
 
-from mlx_triple.errors import UserError
-from mlx_triple.storage import replacing
-
+from ..errors import UserError
+from ..support.storage import replacing
 from .chat import Chat
 from .config import DataConfig
 from .readers import Progress, Reader

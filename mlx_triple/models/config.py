@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from ..errors import UserError
-from ..fields import check_fields
+from ..support.fields import check_fields
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ..paths import cache_dir
+from ..support.paths import cache_dir
 from . import launch
 
 Variant = tuple[Hashable, ...]

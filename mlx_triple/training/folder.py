@@ -18,15 +18,16 @@ import filelock
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
 
-from .. import runs, storage
+from .. import runs
 from ..data.corpus import Corpus
 from ..data.tokenizer import Tokenizer
 from ..errors import UserError
 from ..models.model import LanguageModel
+from ..support import storage
+from .events import Totals
 from .loop import Trainer
 from .metrics import METRICS
 from .settings import Settings
-from .totals import Totals
 
 SETTINGS = "settings.json"
 LOCK = ".lock"

@@ -11,9 +11,9 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
 
+from ..data.batches import Batch, BatchSource
 from ..errors import UserError
 from ..models.model import LanguageModel
-from .batch import Batch, BatchSource
 from .loss import vocabulary_loss
 from .optimizers import Optimizer
 from .recipe import Recipe

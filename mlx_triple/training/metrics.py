@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from ..plots import check_plot_path, line_plot
+from ..support.plots import check_plot_path, line_plot
 
 METRICS = "metrics.jsonl"
 TRACKERS = ("wandb", "swanlab")

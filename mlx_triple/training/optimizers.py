@@ -1,16 +1,21 @@
 """AdamW, RMSProp and Muon behind one learning rate, one schedule and one decoupled weight decay."""
 
+import math
+from collections import defaultdict
 from typing import Any
 
 import mlx.core as mx
 import mlx.optimizers as optim
 from mlx.utils import tree_flatten, tree_unflatten
 
-from . import muon
 from .recipe import Recipe
 
 # A depthwise convolution's taps are of size 1, far above the other weights, so they take larger steps.
 TAP_RATE = 4
+# About the RMS of an AdamW update, so that one learning rate serves Muon too.
+UPDATE_RMS = 0.2
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
 
 
 def is_hidden_matrix(name: str, value: mx.array) -> bool:
@@ -56,7 +61,7 @@ class Optimizer:
         gradients = dict(tree_flatten(grads))
         moments = {name: self._moments(name) for name in gradients}
         matrices = {name: gradients[name] for name in self._matrices}
-        directions = muon.directions(matrices, moments, self.recipe.beta1)
+        directions = _muon_directions(matrices, moments, self.recipe.beta1)
         updated = []
         for name, value in dict(tree_flatten(params)).items():
             if name in directions:
@@ -68,3 +73,40 @@ class Optimizer:
                 value = self._rule.apply_single(gradients[name], value, moments[name])
             updated.append((name, value))
         return tree_unflatten(updated)
+
+
+def _muon_directions(
+    gradients: dict[str, mx.array], moments: dict[str, dict[str, mx.array]], momentum: float
+) -> dict[str, mx.array]:
+    """Muon (Jordan et al., 2024) at a learning rate of 1. Advances the momentum `v` in `moments`.
+
+    MLX's own takes one matrix at a time, which is most of a small model's launches.
+    """
+    by_shape: defaultdict[tuple[int, ...], dict[str, mx.array]] = defaultdict(dict)
+    for name, gradient in gradients.items():
+        velocity = moments[name]["v"] = momentum * moments[name]["v"] + (1 - momentum) * gradient
+        ahead = (momentum * velocity + (1 - momentum) * gradient).flatten(1)
+        ahead = ahead.T if _is_tall(gradient) else ahead
+        by_shape[ahead.shape][name] = ahead
+
+    found = {}
+    for (_, columns), matrices in by_shape.items():
+        stack = orthogonalise(mx.stack(list(matrices.values())))
+        for name, matrix in zip(matrices, mx.split(stack, len(matrices)), strict=True):
+            matrix = matrix.squeeze(0).T if _is_tall(gradients[name]) else matrix
+            found[name] = matrix.reshape(gradients[name].shape) * (UPDATE_RMS * math.sqrt(columns))
+    return found
+
+
+def orthogonalise(x: mx.array) -> mx.array:
+    """Bring the singular values of wide matrices (N, rows, columns) near 1."""
+    a, b, c = _QUINTIC
+    x = x / (mx.sqrt(x.square().sum((1, 2), keepdims=True)) + 1e-7)
+    for _ in range(_ITERATIONS):
+        gram = x @ x.swapaxes(1, 2)
+        x = mx.addmm(x, mx.addmm(gram, gram, gram, alpha=c, beta=b), x, beta=a)
+    return x
+
+
+def _is_tall(weight: mx.array) -> bool:
+    return len(weight) ** 2 > weight.size

@@ -6,8 +6,8 @@ import math
 from typing import Any, Literal
 
 from ..errors import UserError
-from ..fields import check_fields
 from ..models.config import PAPER_VARIANTS, check_names
+from ..support.fields import check_fields
 
 DEFAULT_WARMUP_SHARE = 0.02
 

@@ -11,10 +11,9 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ..data.batches import eval_batches
+from ..data.batches import Batch, eval_batches
 from ..errors import UserError
 from ..evaluation import Metrics, evaluate
-from .batch import Batch
 from .events import Observer
 from .folder import PLOT, RunFolder
 from .guards import StopRequest

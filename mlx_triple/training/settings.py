@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from ..data.config import DataConfig
 from ..errors import UserError
-from ..fields import check_fields
 from ..models.config import ModelConfig, make_config, size_of
+from ..support.fields import check_fields
 from ..trie import config as trie_config
 from ..trie.config import TrieConfig
 from .recipe import Recipe, make_recipe

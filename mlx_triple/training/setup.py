@@ -1,6 +1,5 @@
 """From settings to a trainer that is ready to step. Nothing here writes to the run folder."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,26 +8,19 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from .. import runs
-from ..data.batches import WindowSource
 from ..data.corpus import Corpus, prepare_corpus
 from ..data.tokenizer import load_tokenizer
 from ..errors import UserError
 from ..models.model import LanguageModel
-from ..trie.source import make_source
-from .batch import BatchSource
-from .events import Observer
+from .events import Observer, Totals
 from .folder import RunFolder
 from .loop import Trainer
 from .memory import check_memory
 from .metrics import check_trackers
 from .peers import Peers
-from .recipe import DEFAULT_WARMUP_SHARE
+from .plan import plan_steps
 from .samples import choose_prompt
 from .settings import Settings, new_settings
-from .totals import Totals
-
-# Without --steps-per-eval a run validates ten times, within these bounds on the steps between.
-EVALUATIONS, EVAL_BOUNDS = 10, (100, 1000)
 
 
 class Setup(NamedTuple):
@@ -78,7 +70,7 @@ def set_up(settings: Settings, resumed: RunFolder | None, peers: Peers, observer
         settings.data, tokenizer, settings.recipe.seq_len, observer.tokenizing, unchanged=unchanged
     )
     prompt = choose_prompt(settings, corpus)
-    source, settings = _plan_steps(settings, corpus)
+    source, settings = plan_steps(settings, corpus)
     is_resumed = peers.value_of_lead(checkpoint is not None)
     mx.random.seed(options.seed)
     model = LanguageModel(settings.model)
@@ -105,22 +97,6 @@ def set_up(settings: Settings, resumed: RunFolder | None, peers: Peers, observer
             )
     _agree(peers, settings, corpus, trainer)
     return Setup(settings, corpus, trainer, checkpoint.totals if checkpoint else Totals(), prompt)
-
-
-def _plan_steps(settings: Settings, corpus: Corpus) -> tuple[BatchSource, Settings]:
-    """The data of each step, and the settings with every length in steps, as they are saved."""
-    recipe, options = settings.recipe, settings.options
-    accumulation = options.grad_accumulation_steps
-    windows = WindowSource(corpus.train, recipe.batch_size, recipe.seq_len, options.seed, accumulation)
-    if options.epochs is not None:
-        recipe = replace(recipe, iters=math.ceil(options.epochs * windows.steps_per_epoch))
-    source, recipe = make_source(settings.trie, corpus.train, settings.model, recipe, options.seed, windows)
-    if recipe.warmup is None:
-        recipe = replace(recipe, warmup=round(DEFAULT_WARMUP_SHARE * recipe.iters))
-    if options.steps_per_eval is None:
-        interval = min(max(recipe.iters // EVALUATIONS, EVAL_BOUNDS[0]), EVAL_BOUNDS[1])
-        options = replace(options, steps_per_eval=interval)
-    return source, replace(settings, recipe=recipe, options=options)
 
 
 def _agree(peers: Peers, settings: Settings, corpus: Corpus, trainer: Trainer) -> None:

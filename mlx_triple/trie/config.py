@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any, Literal
 
 from ..errors import UserError
-from ..fields import check_fields
 from ..models.config import ModelConfig
+from ..support.fields import check_fields
 
 ASSUMED_BITS_PER_BYTE = 2.0
 DEFAULT_DEPTH = 32

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..data.batches import Batch, Step
 from ..errors import UserError
-from ..training.batch import Batch, Step
 from .config import TrieConfig
 from .corpus_trie import CorpusTrie
 from .routing import key_share

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..training.batch import Batch, BatchSource, Step
+from ..data.batches import Batch, BatchSource, Step
 from .config import TrieConfig
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import numpy as np
 from ..data.stream import TokenStream
 from ..data.tokenizer import Tokenizer
 from ..errors import UserError
-from ..plots import line_plot
+from ..support.plots import line_plot
 from .config import ASSUMED_BITS_PER_BYTE, DEFAULT_DEPTH
 from .corpus_trie import CorpusTrie, check_size
 from .suffixes import histogram

@@ -11,9 +11,10 @@ from benchmarks.speed import __main__ as speed
 from benchmarks.speed import kernels as kernel_section
 from benchmarks.speed import models, report, settings, targets, traffic
 from benchmarks.speed.graph import Tracer
-from mlx_triple import ops, profiling, timing
+from mlx_triple import ops, profiling
 from mlx_triple.ops import selfcheck
 from mlx_triple.profiling import Measurement, Workload
+from mlx_triple.support import timing
 
 
 def count(build, *, compiled=False, backward=False):

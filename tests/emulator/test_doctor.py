@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from mlx_triple import blas
 from mlx_triple.ops import launch, selfcheck
+from mlx_triple.support import blas
 
 
 @pytest.fixture(autouse=True)

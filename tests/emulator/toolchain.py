@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from mlx_triple.paths import cache_dir
+from mlx_triple.support.paths import cache_dir
 
 from .generated import KernelError
 

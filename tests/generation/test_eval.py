@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 import mlx_triple
-from mlx_triple import UserError, evaluation, evaluation_text, plots
+from mlx_triple import UserError, evaluation, evaluation_text
 from mlx_triple.data.stream import TokenStream
 from mlx_triple.evaluation import evaluate
 from mlx_triple.evaluation_text import evaluate_text
+from mlx_triple.support import plots
 from mlx_triple.training.batch import Batch
 from tests.generation.support import TABLE, TEXT
 

@@ -7,10 +7,11 @@ import mlx.core as mx
 import pytest
 
 import mlx_triple
-from mlx_triple import UserError, generation_step
+from mlx_triple import UserError
 from mlx_triple.data.tokenizer import load_tokenizer
 from mlx_triple.generation import complete, generate
-from mlx_triple.streaming import TextStream, printable
+from mlx_triple.generation import step as generation_step
+from mlx_triple.generation.streaming import TextStream, printable
 from tests.generation.support import TABLE, TEXT, Scripted
 
 BYTES = load_tokenizer("byte")

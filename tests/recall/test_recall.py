@@ -1,6 +1,6 @@
 import pytest
 
-from mlx_triple.recall import RecallConfig, RecallSource
+from mlx_triple.measuring.recall import RecallConfig, RecallSource
 
 SMALL = ("--seq-len", 32, "--eval-samples", 256)
 

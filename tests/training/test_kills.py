@@ -13,7 +13,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_triple import UserError, storage
+from mlx_triple import UserError
+from mlx_triple.support import storage
 from mlx_triple.training import recorder
 from mlx_triple.training.events import Observer
 from mlx_triple.training.job import train

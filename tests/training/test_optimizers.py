@@ -5,8 +5,7 @@ import mlx.optimizers as stock
 import numpy as np
 import pytest
 
-from mlx_triple.training.muon import UPDATE_RMS
-from mlx_triple.training.optimizers import Optimizer
+from mlx_triple.training.optimizers import UPDATE_RMS, Optimizer
 from mlx_triple.training.recipe import Recipe, make_recipe
 
 # Tall and wide matrices share a batch, and a convolution counts as (outputs, everything else).

@@ -9,9 +9,9 @@ from mlx_triple.data.config import DataConfig
 from mlx_triple.data.corpus import prepare_corpus
 from mlx_triple.data.tokenizer import load_tokenizer
 from mlx_triple.training import job
+from mlx_triple.training.plan import make_source
 from mlx_triple.training.recipe import Recipe
 from mlx_triple.trie.config import TrieConfig, resolve
-from mlx_triple.trie.source import make_source
 from tests.trie.brute_force import BruteTrie
 
 pytestmark = pytest.mark.usefixtures("uncompiled")

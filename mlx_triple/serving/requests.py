@@ -11,11 +11,11 @@ from typing import Any
 
 from mlx_lm import server
 
-from .errors import UserError
-from .generation import fit_max_tokens, prompt_ids
-from .sampling import Sampling
-from .serving_engine import Engine, Request
-from .streaming import printable
+from ..errors import UserError
+from ..generation import fit_max_tokens, prompt_ids
+from ..generation.sampling import Sampling
+from ..generation.streaming import printable
+from .engine import Engine, Request
 
 logger = logging.getLogger(__name__)
 

@@ -16,16 +16,16 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 import mlx.core as mx
 
-from .errors import UserError
-from .evaluation import evaluation_mode
-from .generation_step import LongRunner
+from ..errors import UserError
+from ..evaluation import evaluation_mode
 from .sampling import Sampling
+from .step import LongRunner
 from .streaming import TextStream, printable
 
 if TYPE_CHECKING:
-    from .data.tokenizer import Tokenizer
-    from .models.config import ModelConfig
-    from .models.model import LanguageModel
+    from ..data.tokenizer import Tokenizer
+    from ..models.config import ModelConfig
+    from ..models.model import LanguageModel
 
 __all__ = ["Completion", "Sample", "Sampling", "complete", "generate", "printable"]
 

@@ -1,22 +1,44 @@
-"""Where `train` meets the trie."""
+"""What each step of a run trains on: windows of the text, or the groups of its trie."""
 
-import dataclasses
 import logging
+import math
+from dataclasses import replace
 
 import numpy as np
 
+from ..data.batches import BatchSource, WindowSource
+from ..data.corpus import Corpus
 from ..data.stream import TokenStream
 from ..errors import UserError
 from ..models.config import ModelConfig
-from ..training.batch import BatchSource
-from ..training.recipe import Recipe
-from .config import TrieConfig
-from .corpus_trie import CorpusTrie, check_size
-from .objective import TrieSource
-from .routing import RoutedWindows
-from .suffixes import blocks
+from ..trie.config import TrieConfig
+from ..trie.corpus_trie import CorpusTrie, check_size
+from ..trie.objective import TrieSource
+from ..trie.routing import RoutedWindows
+from ..trie.suffixes import blocks
+from .recipe import DEFAULT_WARMUP_SHARE, Recipe
+from .settings import Settings
 
 log = logging.getLogger(__name__)
+
+# Without --steps-per-eval a run validates ten times, within these bounds on the steps between.
+EVALUATIONS, EVAL_BOUNDS = 10, (100, 1000)
+
+
+def plan_steps(settings: Settings, corpus: Corpus) -> tuple[BatchSource, Settings]:
+    """The data of each step, and the settings with every length in steps, as they are saved."""
+    recipe, options = settings.recipe, settings.options
+    accumulation = options.grad_accumulation_steps
+    windows = WindowSource(corpus.train, recipe.batch_size, recipe.seq_len, options.seed, accumulation)
+    if options.epochs is not None:
+        recipe = replace(recipe, iters=math.ceil(options.epochs * windows.steps_per_epoch))
+    source, recipe = make_source(settings.trie, corpus.train, settings.model, recipe, options.seed, windows)
+    if recipe.warmup is None:
+        recipe = replace(recipe, warmup=round(DEFAULT_WARMUP_SHARE * recipe.iters))
+    if options.steps_per_eval is None:
+        interval = min(max(recipe.iters // EVALUATIONS, EVAL_BOUNDS[0]), EVAL_BOUNDS[1])
+        options = replace(options, steps_per_eval=interval)
+    return source, replace(settings, recipe=recipe, options=options)
 
 
 def make_source(
@@ -46,10 +68,10 @@ def make_source(
         f"A super-epoch is {source.steps_per_epoch:,} steps and {source.tokens_per_super_epoch:,} tokens."
     )
     if config.super_epochs is not None:
-        recipe = dataclasses.replace(recipe, iters=source.steps_in(config.super_epochs))
+        recipe = replace(recipe, iters=source.steps_in(config.super_epochs))
     if config.warmup_super_epochs is not None:
         steps = round(config.warmup_super_epochs * source.steps_in(1))
-        recipe = dataclasses.replace(recipe, warmup=min(steps, recipe.iters // 2))
+        recipe = replace(recipe, warmup=min(steps, recipe.iters // 2))
     return source, recipe
 
 

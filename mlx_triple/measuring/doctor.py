@@ -11,9 +11,9 @@ from typing import Any, Literal
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from . import blas, timing
-from .ops import dispatch, launch, selfcheck
-from .ops.selfcheck import FusedOp, Probe
+from ..ops import dispatch, launch, selfcheck
+from ..ops.selfcheck import FusedOp, Probe
+from ..support import blas, timing
 
 REPEATS = 3
 

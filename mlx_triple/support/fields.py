@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable, Collection
 from typing import Any, Literal
 
-from .errors import UserError
+from ..errors import UserError
 
 _hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}

@@ -15,12 +15,12 @@ from typing import Any
 from mlx_lm.server import get_system_fingerprint
 from mlx_lm.utils import maybe_set_recommended_wired_limit
 
-from . import runs
-from .errors import UserError
-from .generation import DEFAULT_MAX_TOKENS, PREFILL_STEP_SIZE
-from .sampling import Sampling
-from .serving_engine import Engine
-from .serving_requests import Handler, is_loopback
+from .. import runs
+from ..errors import UserError
+from ..generation import DEFAULT_MAX_TOKENS, PREFILL_STEP_SIZE
+from ..generation.sampling import Sampling
+from .engine import Engine
+from .requests import Handler, is_loopback
 
 logger = logging.getLogger(__name__)
 

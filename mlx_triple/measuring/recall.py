@@ -8,17 +8,17 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from . import profiling
-from .data.recall_tasks import TASKS, Task
-from .errors import UserError
-from .evaluation import evaluate
-from .fields import check_fields
-from .models.config import PAPER_VARIANTS, ModelConfig, make_config
-from .models.model import LanguageModel
-from .training.batch import Batch, Step
-from .training.loop import Trainer
-from .training.recipe import Recipe
-from .training.settings import MAX_SEED
+from .. import profiling
+from ..data.batches import Batch, Step
+from ..data.recall_tasks import TASKS, Task
+from ..errors import UserError
+from ..evaluation import evaluate
+from ..models.config import PAPER_VARIANTS, ModelConfig, make_config
+from ..models.model import LanguageModel
+from ..support.fields import check_fields
+from ..training.loop import Trainer
+from ..training.recipe import Recipe
+from ..training.settings import MAX_SEED
 
 _TRAINING, _SCORING = 0, 1  # separate random streams
 # Curriculum lengths are multiples of this, because each new length is compiled anew.

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, cast
 import mlx.core as mx
 import numpy as np
 
-from .errors import UserError
+from ..errors import UserError
 
 
 def partial_path(path: Path) -> Path:

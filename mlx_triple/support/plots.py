@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError
+from ..errors import UserError
 
 FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 MAX_MARKED_POINTS = 40

@@ -13,11 +13,11 @@ from mlx_lm.generate import TextStateMachine
 from mlx_lm.models.cache import LRUPromptCache
 from mlx_lm.tokenizer_utils import StreamingDetokenizer, TokenizerWrapper
 
-from .streaming import TextStream
+from ..generation.streaming import TextStream
 
 if TYPE_CHECKING:
-    from .data.tokenizer import Tokenizer
-    from .models.model import LanguageModel
+    from ..data.tokenizer import Tokenizer
+    from ..models.model import LanguageModel
 
 # How long the batch runs before new requests join it. mlx-lm's half second outlasts a small model's reply.
 ADMISSION_SECONDS = 0.01

@@ -6,12 +6,12 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_reduce
 
-from . import runs
-from .errors import UserError
-from .models.config import ModelConfig, make_config
-from .models.cost import count_parameters, forward_flops
-from .models.model import LanguageModel
-from .training.recipe import Recipe, make_recipe
+from .. import runs
+from ..errors import UserError
+from ..models.config import ModelConfig, make_config
+from ..models.cost import count_parameters, forward_flops
+from ..models.model import LanguageModel
+from ..training.recipe import Recipe, make_recipe
 
 
 def trained_length(run: str | Path) -> int:

@@ -1,0 +1,1 @@
+"""What a model or a machine can do: `doctor`, `info` and `recall`."""
