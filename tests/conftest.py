@@ -3,8 +3,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-# Both must precede the first import of MLX: TF32 would fail the parity tests on CUDA, and importing the
-# package loads a fast BLAS on Linux.
+# Both must precede the import of the package. TF32 would fail the parity tests on CUDA.
 os.environ["MLX_ENABLE_TF32"] = "0"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
