@@ -11,9 +11,10 @@ from mlx_triple.data.batches import WindowSource, eval_batches
 from mlx_triple.data.stream import TokenStream
 from mlx_triple.evaluation import evaluate
 from mlx_triple.evaluation_text import evaluate_text
+from mlx_triple.models.build import make_model
 from mlx_triple.models.config import make_config
 from mlx_triple.models.cost import count_parameters
-from mlx_triple.models.model import LanguageModel
+from mlx_triple.models.triple import LanguageModel
 from mlx_triple.training.loop import Trainer
 from mlx_triple.training.recipe import Recipe, make_recipe
 
@@ -71,7 +72,7 @@ def _train(corpus: str, arch: str, seed: int, settings: dict[str, Any]) -> tuple
     if arch == BASELINE:
         config = with_parameters_of(make_config("triple", "small", vocab_size=split.vocab_size), config)
     mx.random.seed(seed)
-    model = LanguageModel(config)
+    model = make_model(config)
     windows = WindowSource(split.train, recipe.batch_size, recipe.seq_len, seed)
     list(Trainer(model, recipe, windows, seed=seed).run())
     return model, recipe

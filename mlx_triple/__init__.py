@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from .data.tokenizer import Tokenizer
-    from .models.model import LanguageModel
+    from .models.triple import LanguageModel
     from .training.events import Summary
 
 __all__ = ["ARCHITECTURES", "SIZES", "UserError", "build_model", "generate", "load", "train"]
@@ -23,9 +23,9 @@ blas.preload()
 
 def build_model(arch: str = "triple", size: str | None = None, **overrides: Any) -> LanguageModel:
     """A freshly initialised model in evaluation mode. `overrides` are fields of `ModelConfig`."""
-    from .models.model import LanguageModel
+    from .models.build import make_model
 
-    model = LanguageModel(make_config(arch, size, **overrides))
+    model = make_model(make_config(arch, size, **overrides))
     model.eval()
     return model
 

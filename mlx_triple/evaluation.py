@@ -15,7 +15,7 @@ from .errors import UserError
 
 if TYPE_CHECKING:
     from .data.batches import Batch
-    from .models.model import LanguageModel
+    from .models.triple import LanguageModel
 
 # The most logits that exist at once: 64 MB in float32, whatever the batch and the vocabulary.
 MAX_LOGITS = 1 << 24

@@ -15,7 +15,7 @@ from .evaluation import Metrics, Tally, evaluation_mode, score
 if TYPE_CHECKING:
     from .data.stream import TokenStream
     from .models.config import ModelConfig
-    from .models.model import LanguageModel
+    from .models.triple import LanguageModel
 
 # Tokens in one forward pass. A longer window goes through the cache in pieces, which bounds memory.
 PASS_TOKENS = 4096

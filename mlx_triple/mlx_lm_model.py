@@ -2,8 +2,8 @@
 
 from transformers import AutoConfig, PreTrainedConfig
 
+from .models.build import make_model as Model
 from .models.config import ModelConfig as ModelArgs
-from .models.model import LanguageModel as Model
 from .runs import MODEL_TYPE
 
 __all__ = ["Model", "ModelArgs"]

@@ -13,9 +13,10 @@ import psutil
 from . import ops
 from .data.batches import Batch, Step
 from .errors import UserError
+from .models import build
 from .models.config import ModelConfig, make_config
 from .models.cost import count_parameters
-from .models.model import LanguageModel
+from .models.triple import LanguageModel
 from .support.plots import line_plot
 from .support.timing import Contender, Job, evaluating, interleave
 from .training.loop import DTYPES, Trainer
@@ -203,7 +204,7 @@ def make_model(config: ModelConfig, workload: Workload) -> LanguageModel:
     if config.max_positions is not None:
         needed = workload.seq_len + DECODE_STEPS * (workload.mode == "decode")
         config = dataclasses.replace(config, max_positions=max(needed, config.max_positions))
-    model = LanguageModel(config)
+    model = build.make_model(config)
     model.set_dtype(DTYPES[workload.dtype])
     model.eval()
     mx.eval(model.parameters())

@@ -9,8 +9,9 @@ from mlx.utils import tree_flatten
 
 from .data.tokenizer import Tokenizer, load_tokenizer
 from .errors import UserError
+from .models.build import make_model
 from .models.config import ModelConfig
-from .models.model import LanguageModel
+from .models.triple import LanguageModel
 from .support import storage
 
 FORMAT_VERSION = 1
@@ -68,7 +69,7 @@ def model_config(path: str | Path) -> ModelConfig:
 def load_model(path: str | Path) -> LanguageModel:
     """The model of a run, of its `best` folder, or of what `mlx_lm.convert` made of one."""
     folder = Path(path).expanduser()
-    model = LanguageModel(model_config(folder))
+    model = make_model(model_config(folder))
     files = sorted(folder.glob("model*.safetensors"))
     if not files:
         raise UserError(f"{folder} has no weights: {WEIGHTS} is missing")

@@ -24,12 +24,6 @@ def shared_data():
     return _folder("MLX_TRIPLE_DATA")
 
 
-@pytest.fixture(scope="session")
-def parity_dir():
-    """The folder of reference weights, logits and gradients."""
-    return _folder("MLX_TRIPLE_PARITY")
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["MLX_TRIPLE_CACHE"] = str(tmp_path_factory.mktemp("cache"))

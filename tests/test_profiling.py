@@ -3,7 +3,7 @@ import pytest
 
 from mlx_triple import ops, profiling
 from mlx_triple.models.config import make_config
-from mlx_triple.models.model import LanguageModel
+from mlx_triple.models.triple import LanguageModel
 from mlx_triple.profiling import DECODE_STEPS, Workload
 from mlx_triple.support import timing
 from mlx_triple.training.loop import Trainer

@@ -10,10 +10,11 @@ from mlx_triple import profiling
 from mlx_triple.data.batches import WindowSource, eval_batches
 from mlx_triple.evaluation import evaluate
 from mlx_triple.measuring import recall
-from mlx_triple.models.config import ModelConfig, make_config
+from mlx_triple.models.build import make_model
+from mlx_triple.models.config import CONV_TAPS, ModelConfig, make_config
 from mlx_triple.models.cost import count_parameters
-from mlx_triple.models.layers import CONV_TAPS, INIT_STD, CausalConv
-from mlx_triple.models.model import LanguageModel
+from mlx_triple.models.paper import CausalConv
+from mlx_triple.models.triple import LanguageModel
 from mlx_triple.training.loop import Trainer
 from mlx_triple.training.recipe import Recipe
 
@@ -29,13 +30,13 @@ THROUGHPUT_LENGTHS = (64, 128, 256, 512)
 class LeakingConv(CausalConv):
     """Reads positions t-2..t+2, and t+1 is the target. Nothing outside this benchmark can build it."""
 
-    def window(self, x: mx.array, cache: Any, slot: int, mask: mx.array | None) -> mx.array:
+    def window(self, x: mx.array, state: Any) -> mx.array:
         return mx.pad(x, [(0, 0), (CONV_TAPS // 2, CONV_TAPS // 2), (0, 0)])
 
 
 def build(config: ModelConfig, seed: int, centred: bool) -> LanguageModel:
     mx.random.seed(seed)
-    model = LanguageModel(config)
+    model = make_model(config)
     if centred:
         model.conv.__class__ = LeakingConv
     return model
@@ -56,15 +57,6 @@ def _bits_after(trainer: Trainer, steps: int, full: bool) -> tuple[list[float], 
 def byte_lm(arch: str, seed: int, centred: bool, full: bool, **shape: Any) -> Result:
     trainer = _byte_trainer(arch, seed, centred, full, shape)
     return {"bits": _bits_after(trainer, 80, full)[1], "parameters": count_parameters(trainer.model)}
-
-
-def xavier_start(seed: int, full: bool) -> Result:
-    """`transformer` with its query, key and value weights at the scale that PyTorch leaves them."""
-    trainer = _byte_trainer("transformer", seed, False, full, {})
-    for layer in trainer.model.layers:
-        weight = layer.mixer.qkv.weight
-        layer.mixer.qkv.weight = weight * ((2 / sum(weight.shape)) ** 0.5 / INIT_STD)
-    return {"bits": _bits_after(trainer, 80, full)[1]}
 
 
 def leak(arch: str, centred: bool, full: bool) -> Result:

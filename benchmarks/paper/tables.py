@@ -129,10 +129,7 @@ class Tables:
 
     def table4(self, ledger: Ledger) -> Table:
         rows = [("transformer", {}, "5.144"), ("triple-hybrid", S8, "4.843†"), ("gated-hybrid", S8, "3.595†")]
-        columns, lines = self._bytes(ledger, [(arch, shape, THREE_SEEDS, bits) for arch, shape, bits in rows])
-        runs = (ledger.get(experiments.xavier_start, seed=seed, full=self.full) for seed in THREE_SEEDS)
-        lines.insert(1, ["`transformer`, Xavier start", rows[0][2], cell(runs, "bits", ".3f"), ""])
-        return columns, lines
+        return self._bytes(ledger, [(arch, shape, THREE_SEEDS, bits) for arch, shape, bits in rows])
 
     def recall4(self, ledger: Ledger) -> Table:
         rows = [

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from mlx_triple import UserError, profiling
+from mlx_triple.models.build import make_model
 from mlx_triple.models.config import ModelConfig, make_config
 from mlx_triple.models.cost import count_parameters
-from mlx_triple.models.model import LanguageModel
 from mlx_triple.profiling import Workload
 
 from .settings import Settings, on_gpu, progress
@@ -32,7 +32,7 @@ class Case(NamedTuple):
 
 @functools.cache
 def parameters(config: ModelConfig) -> int:
-    return count_parameters(LanguageModel(config))
+    return count_parameters(make_model(config))
 
 
 def with_parameters_of(other: ModelConfig, config: ModelConfig) -> ModelConfig:

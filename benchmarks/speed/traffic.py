@@ -9,7 +9,7 @@ from mlx.utils import tree_map
 
 from mlx_triple import profiling
 from mlx_triple.models.config import ModelConfig
-from mlx_triple.models.model import LanguageModel
+from mlx_triple.models.triple import LanguageModel
 from mlx_triple.profiling import Workload
 
 from .graph import Cost, Tracer

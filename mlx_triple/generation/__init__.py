@@ -25,7 +25,7 @@ from .streaming import TextStream, printable
 if TYPE_CHECKING:
     from ..data.tokenizer import Tokenizer
     from ..models.config import ModelConfig
-    from ..models.model import LanguageModel
+    from ..models.triple import LanguageModel
 
 __all__ = ["Completion", "Sample", "Sampling", "complete", "generate", "printable"]
 

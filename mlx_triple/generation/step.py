@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import mlx.core as mx
 
 if TYPE_CHECKING:
-    from ..models.model import LanguageModel
+    from ..models.triple import LanguageModel
 
 # A small model's step is hundreds of tiny operations, and compiling it halves its time. Building the fused
 # kernels can take seconds the first time, so a short text is better off without.

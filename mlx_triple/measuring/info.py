@@ -8,9 +8,10 @@ from mlx.utils import tree_reduce
 
 from .. import runs
 from ..errors import UserError
+from ..models.build import make_model
 from ..models.config import ModelConfig, make_config
 from ..models.cost import count_parameters, forward_flops
-from ..models.model import LanguageModel
+from ..models.triple import LanguageModel
 from ..training.recipe import Recipe, make_recipe
 
 
@@ -32,7 +33,7 @@ def describe_preset(
 ) -> dict[str, Any]:
     """The figures of the model that `train` makes from these settings. Its weights are never computed."""
     length = make_recipe(arch, size).seq_len if seq_len is None else seq_len
-    model = LanguageModel(make_config(arch, size, **{"max_positions": max(length, 1), **overrides}))
+    model = make_model(make_config(arch, size, **{"max_positions": max(length, 1), **overrides}))
     model.eval()
     return describe(model, length)
 
@@ -47,7 +48,7 @@ def describe(model: LanguageModel, seq_len: int) -> dict[str, Any]:
     flops = forward_flops(config, seq_len)
     return config.to_dict() | {
         # A quantized model packs its weights and adds scales, so the count is taken from a plain one.
-        "parameters": count_parameters(LanguageModel(config)),
+        "parameters": count_parameters(make_model(config)),
         "weight_bytes": tree_reduce(lambda total, array: total + array.nbytes, model.parameters(), 0),
         "seq_len": seq_len,
         "cache_bytes": fixed + per_token * seq_len,

@@ -13,8 +13,9 @@ from ..data.batches import Batch, Step
 from ..data.recall_tasks import TASKS, Task
 from ..errors import UserError
 from ..evaluation import evaluate
+from ..models.build import make_model
 from ..models.config import PAPER_VARIANTS, ModelConfig, make_config
-from ..models.model import LanguageModel
+from ..models.triple import LanguageModel
 from ..support.fields import check_fields
 from ..training.loop import Trainer
 from ..training.recipe import Recipe
@@ -129,7 +130,7 @@ def start(config: RecallConfig, model_config: ModelConfig, seed: int) -> Trainer
     if not 0 <= seed <= MAX_SEED:
         raise UserError(f"a seed must be from 0 to {MAX_SEED}, not {seed}")
     mx.random.seed(seed)
-    return Trainer(LanguageModel(model_config), config.recipe(), RecallSource(config, seed), seed=seed)
+    return Trainer(make_model(model_config), config.recipe(), RecallSource(config, seed), seed=seed)
 
 
 def accuracy(model: LanguageModel, config: RecallConfig, seed: int) -> float:

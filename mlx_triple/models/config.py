@@ -10,6 +10,8 @@ from typing import Any, Literal
 from ..errors import UserError
 from ..support.fields import check_fields
 
+CONV_TAPS = 5
+
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:

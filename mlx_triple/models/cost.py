@@ -3,8 +3,7 @@
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from .config import ModelConfig
-from .layers import CONV_TAPS
+from .config import CONV_TAPS, ModelConfig
 
 
 def count_parameters(model: nn.Module) -> int:

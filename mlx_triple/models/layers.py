@@ -6,10 +6,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..ops.retrieve_plain import gather_rows
+from .cache import Slots, State, make_cache
 from .config import ModelConfig
 
 INIT_STD = 0.02
-CONV_TAPS = 5
 # How many tokens back each channel of a depthwise convolution looks at the start, in turn.
 START_LAGS = (0, 0, 1, 0, 0, 1, 0, 2)
 
@@ -43,6 +43,13 @@ class Dropout:
     def __init__(self, rate: float, key: mx.array | None) -> None:
         self.keep, self.key = 1 - rate, key
 
+    @classmethod
+    def of(cls, rate: float, key: mx.array | None) -> "Dropout":
+        """For one pass through a model. Without a key, it takes one from MLX's random state."""
+        if rate and key is None:
+            key = mx.random.randint(0, 2**31 - 1, (2,)).astype(mx.uint32)
+        return cls(rate, key if rate else None)
+
     def split(self) -> mx.array | None:
         if self.key is None:
             return None
@@ -54,38 +61,20 @@ class Dropout:
         return x if key is None else x * mx.random.bernoulli(self.keep, x.shape, key=key) / self.keep
 
 
-def with_history(x: mx.array, steps: int, cache: Any, slot: int, mask: mx.array | None) -> mx.array:
-    """`x` (B, T, F) behind the `steps` positions before it, which are zero at the start of a text.
+class Mixer(nn.Module):
+    """A layer that mixes across time. It names its cache `slots`, and `mix` reads them from a `State`."""
 
-    `cache[slot]` supplies them, and then keeps each row's last ones that are not padding.
-    """
-    if mask is not None:
-        x = x * mask[:, :, None]
-    if cache is None or cache[slot] is None:
-        joined = mx.pad(x, [(0, 0), (steps, 0), (0, 0)])
-    else:
-        joined = mx.concatenate([cache[slot], x], axis=1)
-    if cache is not None and mask is None:
-        cache[slot] = mx.contiguous(joined[:, -steps:])
-    elif cache is not None and mask is not None:
-        end = mx.max(mask * mx.arange(1, x.shape[1] + 1), axis=1, keepdims=True)
-        cache[slot] = mx.take_along_axis(joined, (end + mx.arange(steps))[:, :, None], axis=1)
-    return joined
+    slots: Slots
 
+    def make_cache(self) -> Any:
+        return make_cache([self.slots])[0]
 
-class CausalConv(nn.Module):
-    """x + GELU(conv(x)), over positions t-4..t. The last tap is on the current token."""
+    def __call__(self, x: mx.array, cache: Any = None) -> mx.array:
+        """(B, T, d) to (B, T, d). Any split of a sequence through `cache` gives the same."""
+        return self.mix(x, State(self.slots, iter([cache]), x.shape[1]))
 
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.weight = mx.random.normal((width, CONV_TAPS, width), scale=INIT_STD)
-        self.bias = mx.zeros(width)
-
-    def __call__(self, x: mx.array, cache: Any, slot: int, mask: mx.array | None) -> mx.array:
-        return x + nn.gelu(mx.conv1d(self.window(x, cache, slot, mask), self.weight) + self.bias)
-
-    def window(self, x: mx.array, cache: Any, slot: int, mask: mx.array | None) -> mx.array:
-        return with_history(x, CONV_TAPS - 1, cache, slot, mask)
+    def mix(self, x: mx.array, state: State) -> mx.array:
+        raise NotImplementedError
 
 
 class DepthwiseConv(nn.Module):
@@ -96,9 +85,9 @@ class DepthwiseConv(nn.Module):
         lags = mx.array([START_LAGS[channel % len(START_LAGS)] % taps for channel in range(width)])
         self.taps = (mx.arange(taps)[::-1, None] == lags).astype(mx.float32)
 
-    def __call__(self, x: mx.array, cache: Any, slot: int, mask: mx.array | None) -> mx.array:
+    def __call__(self, x: mx.array, state: State) -> mx.array:
         time = x.shape[1]
-        joined = with_history(x, len(self.taps) - 1, cache, slot, mask)
+        joined = state.with_history("conv", x, len(self.taps) - 1)
         # Indexing by an integer would be a gather, and its gradient a sort and a scatter.
         *earlier, current = mx.split(self.taps, len(self.taps))
         out = x * current
@@ -123,11 +112,3 @@ class FeedForward(nn.Module):
     def __call__(self, x: mx.array, drop: Dropout) -> mx.array:
         hidden = _swiglu(self.up(x), self.gate(x)) if "gate" in self else nn.gelu(self.up(x))
         return self.down(drop(hidden))
-
-
-def routed(layer: nn.Linear, x: mx.array, share: mx.array) -> mx.array:
-    """`layer(x)`, with each output's gradient scaled by `share` on its way to the weight, and only there."""
-    out = x @ mx.stop_gradient(layer.weight).T
-    through_weight = mx.stop_gradient(x) @ layer.weight.T
-    out = out + share.astype(x.dtype) * (through_weight - mx.stop_gradient(through_weight))
-    return out + layer.bias if "bias" in layer else out

@@ -13,16 +13,18 @@ import mlx.nn as nn
 
 from .. import ops
 from ..ops import retrieve_plain
+from .cache import Slots, State
 from .config import ModelConfig
-from .layers import linear, make_norm, routed, with_history
+from .layers import linear, make_norm
 
 START_TEMPERATURE = 8.0
+_MEMORY = ("positions", "values")
 
 # A cache belongs to one set of weights, so the key table is made once for it and not for every token.
 _tables: WeakKeyDictionary[Any, tuple[mx.array, mx.array]] = WeakKeyDictionary()
 
 
-def _rows(table: mx.array, ids: mx.array) -> mx.array:
+def rows(table: mx.array, ids: mx.array) -> mx.array:
     """Id -1, before the text, reads row 0, which nothing then uses."""
     return cast(mx.array, retrieve_plain.gather_rows(table, mx.maximum(ids, 0)))
 
@@ -31,14 +33,19 @@ def _unit_rms(x: mx.array) -> mx.array:
     return mx.fast.rms_norm(x, None, 1e-20)
 
 
+def _recent_ids(tokens: mx.array, state: State) -> mx.array:
+    """The tokens behind the two before them, (B, T + 2), with -1 before the start of the text."""
+    return state.with_history("recent", tokens[:, :, None] + 1, 2).squeeze(2) - 1
+
+
 class Retrieval(nn.Module):
     """The paper's lookup, in which position t reads entries 1..t-1.
 
-    Its `ArraysCache` holds the last two tokens and, for each token of the vocabulary, the positions and
+    Its cache holds the last two tokens and, for each token of the vocabulary, the positions and
     value ids of its last k entries. Older entries could never win, so the memory does not grow.
     """
 
-    CACHE_SLOTS = 3
+    slots: Slots = ("recent", *_MEMORY)
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -56,25 +63,14 @@ class Retrieval(nn.Module):
             self.gate = linear(config.d_model, 2 if config.query == "token" else 1, bias=True)
             self.gate.bias += config.gate_bias
 
-    def __call__(
-        self, z: mx.array | None, tokens: mx.array, table: mx.array, cache: Any, key_share: mx.array | None
-    ) -> mx.array:
+    def __call__(self, z: mx.array | None, tokens: mx.array, table: mx.array, state: State) -> mx.array:
         """Retrieve (B, T, d) for the query source `z`, or the previous token's embedding if it is None."""
-        mask = None if cache is None else cache.make_mask(tokens.shape[1])
-        ids = self.recent_ids(tokens, cache, mask)
-        table, keys = self.tables(table, cache)
+        ids = _recent_ids(tokens, state)
+        table, keys = self.tables(table, state.arrays)
         if z is None:
-            z = _rows(table, ids[:, 1:-1])
-        if key_share is not None:
-            key_share = mx.roll(key_share, 1, axis=1)
-        found = self.look_up(z, table, keys, ids[:, :-2], ids[:, 1:-1], cache, mask, key_share)
-        if cache is not None:
-            cache.advance(tokens.shape[1])
+            z = rows(table, ids[:, 1:-1])
+        found = self.look_up(_unit_rms(self.query(z)), table, keys, ids[:, :-2], ids[:, 1:-1], state)
         return found * mx.sigmoid(self.gate(z)) if "gate" in self else found
-
-    def recent_ids(self, tokens: mx.array, cache: Any, mask: mx.array | None) -> mx.array:
-        """The tokens behind the two before them, (B, T + 2), with -1 before the start of the text."""
-        return with_history(tokens[:, :, None] + 1, 2, cache, 0, mask).squeeze(2) - 1
 
     def tables(self, table: mx.array, cache: Any) -> tuple[mx.array, mx.array]:
         """Every token's embedding and key."""
@@ -92,46 +88,22 @@ class Retrieval(nn.Module):
 
     def look_up(
         self,
-        z: mx.array,
-        table: mx.array,
-        keys: mx.array,
-        key_ids: mx.array,
-        value_ids: mx.array,
-        cache: Any,
-        mask: mx.array | None,
-        key_share: mx.array | None,
-    ) -> mx.array:
-        queries = _unit_rms(self.query(z))
-        if key_share is not None:
-            return self._look_up_routed(queries, table, keys, key_ids, value_ids, key_share[:, :, None])
-        memory = None
-        if cache is not None:
-            fresh = cache[1] is None
-            memory = ops.empty_memory(len(z), len(keys), self.top_k) if fresh else (cache[1], cache[2])
-        # The value projection is linear, so it follows the weighted sum of embeddings.
-        found, memory = ops.topk_retrieve(
-            queries, keys, table, self.top_k, key_ids=key_ids, value_ids=value_ids, memory=memory, mask=mask
-        )
-        if memory is not None:
-            cache[1], cache[2] = memory
-        return self.value(found)
-
-    def _look_up_routed(
-        self,
         queries: mx.array,
         table: mx.array,
         keys: mx.array,
         key_ids: mx.array,
         value_ids: mx.array,
-        key_share: mx.array,
+        state: State,
     ) -> mx.array:
-        """The same result from a key and a value for each entry, so that each has its own gradient."""
-        entries = mx.arange(key_ids.size).reshape(key_ids.shape)
-        chosen, _ = retrieve_plain.select(queries, keys, self.top_k, key_ids, entries, None)
-        keys = self.scaled(routed(self.key, _rows(table, key_ids), key_share))
-        values = routed(self.value, _rows(table, value_ids), 1 - key_share)
-        keys, values = (x.flatten(0, 1)[chosen.value_ids] for x in (keys, values))
-        return retrieve_plain.attend(queries, keys, values, chosen.found)
+        memory: Any = state.read(_MEMORY)
+        if state.kept and memory is None:
+            memory = ops.empty_memory(len(queries), len(keys), self.top_k)
+        entries = {"key_ids": key_ids, "value_ids": value_ids, "mask": state.mask}
+        found, memory = ops.topk_retrieve(queries, keys, table, self.top_k, memory=memory, **entries)
+        if memory is not None:
+            state.write(_MEMORY, memory)
+        # The value projection is linear, so it follows the weighted sum of embeddings.
+        return self.value(found)
 
 
 class TokenRetrieval(Retrieval):
@@ -141,22 +113,18 @@ class TokenRetrieval(Retrieval):
     gate, read from the final hidden state.
     """
 
-    CACHE_SLOTS = 4
+    slots = (*Retrieval.slots, "found")
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.norm = make_norm(config)
 
-    def __call__(
-        self, z: mx.array | None, tokens: mx.array, table: mx.array, cache: Any, key_share: mx.array | None
-    ) -> mx.array:
+    def __call__(self, z: mx.array | None, tokens: mx.array, table: mx.array, state: State) -> mx.array:
         assert z is not None, "the gates need the final hidden state"
-        mask = None if cache is None else cache.make_mask(tokens.shape[1])
-        ids = self.recent_ids(tokens, cache, mask)
-        table, keys = self.tables(table, cache)
-        found = self.look_up(_rows(table, tokens), table, keys, ids[:, 1:-1], tokens, cache, mask, key_share)
-        both = with_history(found, 1, cache, 3, mask)
-        if cache is not None:
-            cache.advance(tokens.shape[1])
+        ids = _recent_ids(tokens, state)
+        table, keys = self.tables(table, state.arrays)
+        queries = _unit_rms(self.query(rows(table, tokens)))
+        found = self.look_up(queries, table, keys, ids[:, 1:-1], tokens, state)
+        both = state.with_history("found", found, 1)
         amount, lag = mx.split(mx.sigmoid(self.gate(z)), 2, axis=-1)
         return amount * self.norm(found + lag * (both[:, :-1] - found))

@@ -17,7 +17,7 @@ from ..generation.streaming import TextStream
 
 if TYPE_CHECKING:
     from ..data.tokenizer import Tokenizer
-    from ..models.model import LanguageModel
+    from ..models.triple import LanguageModel
 
 # How long the batch runs before new requests join it. mlx-lm's half second outlasts a small model's reply.
 ADMISSION_SECONDS = 0.01

@@ -22,7 +22,7 @@ from .. import runs
 from ..data.corpus import Corpus
 from ..data.tokenizer import Tokenizer
 from ..errors import UserError
-from ..models.model import LanguageModel
+from ..models.triple import LanguageModel
 from ..support import storage
 from .events import Totals
 from .loop import Trainer

@@ -13,7 +13,8 @@ from mlx.utils import tree_flatten, tree_map
 
 from ..data.batches import Batch, BatchSource
 from ..errors import UserError
-from ..models.model import LanguageModel
+from ..models.triple import LanguageModel
+from ..trie.routed_model import routed
 from .loss import vocabulary_loss
 from .optimizers import Optimizer
 from .recipe import Recipe
@@ -144,7 +145,7 @@ class Trainer:
         return {
             name: mx.array(array[:, rows] if name == "key_share" else array[rows])
             for name, array in batch._asdict().items()
-            if array is not None
+            if array is not None and name != "starts"
         }
 
     def _dropout_key(self, index: int, micro_batch: int) -> mx.array | None:
@@ -167,9 +168,7 @@ def _gradients(
 
     def loss(parameters: Tree) -> mx.array:
         model.update(tree_map(lambda master: master.astype(dtype), parameters))
-        hidden = model.hidden(
-            batch["inputs"], key=key, checkpoint=checkpoint, key_share=batch.get("key_share")
-        )
+        hidden = model.hidden(batch["inputs"], key=key, checkpoint=checkpoint)
         if "positions" in batch:
             hidden = mx.take_along_axis(hidden, batch["positions"][..., None], axis=1)
         return vocabulary_loss(model, hidden, batch["targets"], batch["weights"] * scale)
@@ -177,7 +176,8 @@ def _gradients(
     held, was_training = model.trainable_parameters(), model.training
     try:
         model.train()
-        return mx.value_and_grad(loss)(parameters)
+        with routed(model, batch.get("key_share")):
+            return mx.value_and_grad(loss)(parameters)
     finally:
         model.update(held)
         model.train(was_training)

@@ -5,7 +5,7 @@ from typing import Any, cast
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
-from ..models.model import LanguageModel
+from ..models.triple import LanguageModel
 
 # 128 MB of float32 logits: large enough to keep a GPU busy, small beside the activations.
 MAX_LOGITS = 1 << 25

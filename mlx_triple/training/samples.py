@@ -3,7 +3,7 @@
 from .. import generation
 from ..data.corpus import Corpus
 from ..data.tokenizer import Tokenizer
-from ..models.model import LanguageModel
+from ..models.triple import LanguageModel
 from .settings import RunOptions, Settings
 
 CHAT_PROMPT = "Hello"

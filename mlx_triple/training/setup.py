@@ -11,7 +11,7 @@ from .. import runs
 from ..data.corpus import Corpus, prepare_corpus
 from ..data.tokenizer import load_tokenizer
 from ..errors import UserError
-from ..models.model import LanguageModel
+from ..models.build import make_model
 from .events import Observer, Totals
 from .folder import RunFolder
 from .loop import Trainer
@@ -73,7 +73,7 @@ def set_up(settings: Settings, resumed: RunFolder | None, peers: Peers, observer
     source, settings = plan_steps(settings, corpus)
     is_resumed = peers.value_of_lead(checkpoint is not None)
     mx.random.seed(options.seed)
-    model = LanguageModel(settings.model)
+    model = make_model(settings.model)
     model.eval()
     if options.init_from and not is_resumed:
         model.update(runs.load_model(options.init_from).parameters())

@@ -11,8 +11,9 @@ from mlx.utils import tree_map
 
 import mlx_triple
 from mlx_triple.data.tokenizer import load_tokenizer
+from mlx_triple.models.attention import Attention
 from mlx_triple.models.config import make_config
-from mlx_triple.models.model import LanguageModel
+from mlx_triple.models.triple import LanguageModel
 
 # Any English will do, and this needs no corpus.
 TEXT = Path(importlib.import_module("argparse").__file__).read_text()[:30_000]
@@ -44,7 +45,9 @@ class Scripted(LanguageModel):
         tokenizer = tokenizer or load_tokenizer("byte")
         size, script = tokenizer.vocab_size, list(script)
         assert len(set(script)) == len(script)
-        super().__init__(make_config("transformer-modern", vocab_size=size, d_model=8, layers=1, heads=1))
+        super().__init__(
+            make_config("transformer-modern", vocab_size=size, d_model=8, layers=1, heads=1), Attention
+        )
         self._following = np.full(size, script[0])
         self._following[script] = [*script[1:], tokenizer.eos_id]
 

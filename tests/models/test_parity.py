@@ -1,5 +1,7 @@
 """Logits, loss and gradients against the authors' model, run in float64 with a causal convolution."""
 
+from pathlib import Path
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -9,6 +11,7 @@ from mlx.utils import tree_flatten
 from mlx_triple import build_model
 from mlx_triple.models.config import PAPER_VARIANTS
 
+PARITY = Path(__file__).parents[1] / "fixtures" / "parity"
 RENAMED = {
     "Wqkv": "mixer.qkv",
     "Wo": "mixer.out",
@@ -51,8 +54,8 @@ def assert_close(ours, theirs, name):
 
 # No code is published for transformer-plus-triple.
 @pytest.mark.parametrize("arch", [name for name in PAPER_VARIANTS if name != "transformer-plus-triple"])
-def test_matches_the_authors_model(arch, parity_dir):
-    tensors, sizes = mx.load(str(parity_dir / f"{arch}.safetensors"), return_metadata=True)
+def test_matches_the_authors_model(arch):
+    tensors, sizes = mx.load(str(PARITY / f"{arch}.safetensors"), return_metadata=True)
     model = build_model(arch, **{name: int(value) for name, value in sizes.items()})
     for block in model.layers:
         block.pop("idle", None)

@@ -39,7 +39,7 @@ def test_the_curriculum_rises_to_the_full_length():
         (("--task", "mqar", "--eval-seq-len", 128), "lower --eval-pairs"),
         (("--task", "needle", "--pairs", 4), "multikey-needle"),
         (("--curriculum-start", 64), "needs --curriculum-steps"),
-        (("--arch", "transformer-modern", "--eval-seq-len", 10**6), "GB"),
+        (("--eval-seq-len", 10**10), "GB"),
         (("--iters", 0), "iters must be above 0"),
     ],
 )

@@ -108,7 +108,10 @@ def test_resume_is_exact(cli, text, tmp_path, monkeypatch, options):
     resumed = cli("train", "--out", tmp_path / "resumed", "--resume", "--json").json
     assert 0 < resumed["resumed_from"] < resumed["step"] == whole["step"]
     expected, found = (mx.load(str(tmp_path / name / "model.safetensors")) for name in ("whole", "resumed"))
-    assert all(np.array_equal(found[name], expected[name]) for name in expected)
+    # A GPU adds up the embedding's gradient atomically, in no fixed order.
+    tolerance = 1e-5 if mx.default_device() == mx.gpu else 0
+    for name in expected:
+        np.testing.assert_allclose(found[name], expected[name], rtol=0, atol=tolerance)
 
 
 @pytest.mark.parametrize(

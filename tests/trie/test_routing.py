@@ -9,6 +9,7 @@ from mlx_triple.training.batch import Batch, Step
 from mlx_triple.trie.config import TrieConfig
 from mlx_triple.trie.corpus_trie import CorpusTrie
 from mlx_triple.trie.objective import TrieSource
+from mlx_triple.trie.routed_model import routed
 from mlx_triple.trie.routing import RoutedWindows, key_share
 from tests.trie.brute_force import BruteTrie
 
@@ -65,7 +66,8 @@ def test_per_leaf_routing_sends_decisions_to_the_keys(objective):
 
 def gradients(model, batch, share):
     def loss(model):
-        hidden = model.hidden(mx.array(batch.inputs), key_share=None if share is None else mx.array(share))
+        with routed(model, None if share is None else mx.array(share)):
+            hidden = model.hidden(mx.array(batch.inputs))
         losses = nn.losses.cross_entropy(model.head(hidden), mx.array(batch.targets))
         return (losses * mx.array(batch.weights)).sum()
 
