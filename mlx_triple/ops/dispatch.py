@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 class _State:
     mode: Mode | None = None
     passed: set[tuple[FusedOp, Variant]] = field(default_factory=set)
+    failed: set[FusedOp] = field(default_factory=set)
     # Ops whose latest call was too large for their kernels.
     oversized: set[FusedOp] = field(default_factory=set)
 
@@ -52,8 +53,8 @@ def force(mode: Mode | None) -> Iterator[None]:
 
 
 def backend() -> Backend:
-    """What the ops run on. Ask after the first step: a kernel is checked when it is first used."""
-    if _mode() == "plain" or _state.oversized:
+    """What the ops run on: "plain" if any does. Ask after the first step, which checks the kernels."""
+    if _mode() == "plain" or _state.failed or _state.oversized:
         return "plain"
     return launch.platform() or "plain"
 
@@ -61,7 +62,7 @@ def backend() -> Backend:
 def choose(op: FusedOp, *variant: Hashable) -> Callable[..., Any]:
     """The implementation to call. A kernel is returned only once it has agreed with the plain path."""
     mode = _mode()
-    if mode == "plain" or not launch.platform():
+    if mode == "plain" or op in _state.failed or not launch.platform():
         return op.plain
     if not op.supports(*variant):
         _state.oversized.add(op)
@@ -69,10 +70,9 @@ def choose(op: FusedOp, *variant: Hashable) -> Callable[..., Any]:
     _state.oversized.discard(op)
     if mode == "auto" and (op, variant) not in _state.passed:
         if problem := selfcheck.check(op, variant).problem:
-            # One failure puts every op on the plain path, so that a run has one backend and one notice.
-            _state.mode = "plain"
+            _state.failed.add(op)
             logger.warning(
-                "The %s kernel %s. Using the plain path, which is correct but slower; "
+                "The %s kernel %s. This op takes the plain path, which is correct but slower; "
                 "`mlx-triple doctor` checks again.",
                 op.name,
                 problem,

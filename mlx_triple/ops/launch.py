@@ -20,7 +20,15 @@ _POINTER_SPACE = re.compile(r"\b(?:device|constant|thread|threadgroup)\s+(?=[\w\
 _CONSTANT_VALUE = re.compile(r"\bconstant\s+(?:const\s+|constexpr\s+)*")
 _SHARED_ARRAY = re.compile(r"\bthreadgroup\b")
 
+# MLX compiles another kernel for each pattern of inputs with fewer elements than this.
+SMALLEST_INPUT = 8
+
 _redirected: Launcher | None = None
+
+
+def constants(*values: int, dtype: mx.Dtype = mx.int32) -> mx.array:
+    """An input made on the host, which costs no launch: sizes or, without values, an absent argument."""
+    return mx.array([*map(int, values), *[0] * (SMALLEST_INPUT - len(values))], dtype)
 
 
 @functools.cache
@@ -116,10 +124,17 @@ class Kernel:
             self._cuda_kernels[dtypes] = mx.fast.cuda_kernel(**definition)
         return self._cuda_kernels[dtypes]
 
-    def __call__(self, **arguments: Any) -> list[mx.array]:
-        """Launch with inputs, template, grid, threadgroup, output_shapes, output_dtypes and init_value."""
-        if _redirected:
-            return _redirected(self, **arguments)
+    def __call__(self, *, inputs: Sequence[mx.array], **arguments: Any) -> list[mx.array]:
+        """Launch with inputs, template, grid, threadgroup, output_shapes, output_dtypes and init_value.
+
+        A small input is repeated, at the cost of a copy, so that no shape needs a kernel of its own.
+        """
+        arguments["inputs"] = [
+            x if x.size >= SMALLEST_INPUT else mx.broadcast_to(x, (SMALLEST_INPUT, *x.shape)) for x in inputs
+        ]
+        return _redirected(self, **arguments) if _redirected else self.on_gpu(**arguments)
+
+    def on_gpu(self, **arguments: Any) -> list[mx.array]:
         if _gpu() == "cuda":
             dtypes = (*(array.dtype for array in arguments["inputs"]), *arguments["output_dtypes"])
             return self._cuda(dtypes)(**arguments)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from .launch import Kernel
+from .launch import Kernel, constants
 from .retrieve_plain import Memory
 
 # A thread holds a query and its running top k in registers.
@@ -79,7 +79,7 @@ def topk_retrieve(
     call = _Call(k, key_ids is not None, mask is not None, memory is not None)
     given = (key_ids, value_ids, mask, *(memory or (None, None)))
     types = (mx.int32, mx.int32, mx.bool_, mx.int32, mx.int32)
-    indices = [mx.array([0], dtype) if x is None else x for x, dtype in zip(given, types, strict=True)]
+    indices = [constants(dtype=dtype) if x is None else x for x, dtype in zip(given, types, strict=True)]
     out, _, _, *written = _differentiable(call)(queries, keys, values, *indices)
     return out, (mx.stop_gradient(written[0]), mx.stop_gradient(written[1])) if memory else None
 
@@ -112,7 +112,7 @@ def _launch(
     **template: Any,
 ) -> list[mx.array]:
     return kernel(
-        inputs=[mx.array([int(size) for size in sizes], mx.int32), *inputs],
+        inputs=[constants(*sizes), *inputs],
         template=list(template.items()),
         grid=(_blocks(threads, group) * group, 1, 1),
         threadgroup=(group, 1, 1),

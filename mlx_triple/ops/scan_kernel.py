@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from .launch import Kernel
+from .launch import Kernel, constants
 
 MAX_STATE = 64
 MAX_SLOTS = 16
@@ -121,7 +121,7 @@ class _Scan:
         columns = lanes if slots is None else 2 * _block(slots)
         self.passes = TRIPLE if slots is None else SLOT
         self.chunks = chunks = -(-tokens // chunk)
-        self.sizes = mx.array([batch, tokens, heads, chunks, chunk // TILE, masked, stateful], mx.int32)
+        self.sizes = constants(batch, tokens, heads, chunks, chunk // TILE, masked, stateful)
 
         template = [("S", size), ("LANES", lanes)]
         if slots is not None:
@@ -139,11 +139,10 @@ class _Scan:
         self.scratch_shapes = [] if slots is None else [(batch, tokens, heads, 2 * slots)]
         self.bias_parts_shape = (batch * chunks, heads, gates)
 
-        # Built on the host, so that an absent argument costs no launch. Eight elements make MLX pass a
-        # stand-in as it passes the real array, so both use one compiled kernel.
+        # Built on the host, so that an absent argument costs no launch.
         self.no_bias = mx.array([[0.0] * gates] * heads)
-        self.no_mask = mx.array([True] * 8)
-        self.no_state = [mx.array([0.0] * 8)] * len(self.state_shapes)
+        self.no_mask = constants(dtype=mx.bool_)
+        self.no_state = [constants(dtype=mx.float32)] * len(self.state_shapes)
 
         self.differentiable = mx.custom_function(self._forward)
         self.differentiable.vjp(self._backward)

@@ -79,11 +79,13 @@ def _argument(index, parameter):
 def _program(generated):
     # Small and large inputs differ only for the dialect check, so they share a binary.
     parameters = [p._replace(type=p.type.replace("constant", "device")) for p in generated.parameters]
-    text = generated._replace(parameters=parameters, body=_share_variables(generated.body)).function("static")
+    text, name = generated._replace(
+        parameters=parameters, body=_share_variables(generated.body)
+    ).as_template()
     arguments = ", ".join(itertools.starmap(_argument, enumerate(parameters)))
     return _UNROLL.sub("", text) + (
         'extern "C" __attribute__((visibility("default")))\n'
-        f"void emulator_entry(void** buffers, const emulator::Place* at) {{ kernel_body({arguments}); }}\n"
+        f"void emulator_entry(void** buffers, const emulator::Place* at) {{ {name}({arguments}); }}\n"
     )
 
 

@@ -22,6 +22,8 @@ _OPENCL = (
         "-cl-ext=-all,+cl_khr_fp16,+__opencl_c_generic_address_space,+__cl_clang_non_portable_kernel_param_types",
     ),
     *("-cl-single-precision-constant", "-Werror=return-type"),
+    # C++ for OpenCL is C++17, and Metal 3 is C++14.
+    *("-Werror=pre-c++17-compat-pedantic", "-Werror=c++20-extensions"),
 )
 _FORBIDDEN = {
     r"\bdouble\b|\blong\s+long\b": "Metal has no double and no long long",
@@ -39,6 +41,8 @@ _METAL_NAMES = (
 # On CUDA the body is compiled inside MLX's namespace, where these would hide ours.
 _CUDA_NAMES = "AlignedVector|Shape|Strides|WARP_SIZE|cg|is_aligned|load_vector|store_vector"
 _GLOBAL = re.compile(r"^(?:struct|#define) (\w+)|^(?:\w[\w:<>, ]*[ *&])(\w+)(?:\(| =)", re.MULTILINE)
+_STRUCT = re.compile(r"\b(?:struct|class)\s+\w+[^;{()]*\{")
+_MEMBER_FUNCTION = re.compile(r"([^;{}=]*(?:operator[^(]*)?\([^;{}]*\)([^;{}()]*))\{")
 
 
 @functools.cache
@@ -52,6 +56,20 @@ def _globals(text):
     return {first or second for first, second in _GLOBAL.findall(text)}
 
 
+def _member_functions(text):
+    """Each definition's head, and the qualifiers that follow its parameters."""
+    for struct in _STRUCT.finditer(text):
+        depth, members = 1, ""
+        for letter in text[struct.end() :]:
+            depth -= letter == "}"
+            if not depth:
+                break
+            members += letter if depth == 1 else ""
+            depth += letter == "{"
+        # A constructor's qualifiers come before its initialisers.
+        yield from _MEMBER_FUNCTION.findall(re.sub(r"(\)[\w\s]*):[^{;]*", r"\1", members))
+
+
 def _broken_rules(generated):
     text = generated.header + generated.body
     for pattern, rule in _FORBIDDEN.items():
@@ -60,6 +78,9 @@ def _broken_rules(generated):
     for name in sorted(_globals(generated.header) & _taken_names()):
         yield f"MLX or Metal already defines {name}"
     # OpenCL would put these in its generic address space, which Metal does not have.
+    for head, qualifiers in _member_functions(text):
+        if "static" not in head.split() and not _SPACES & set(qualifiers.split()):
+            yield f"a member function needs an address space: {head.strip()}"
     types = [name for kind, name, _ in generated.template if kind == "typename"]
     for part, names in ((generated.body, types), (generated.header, [])):
         names = "|".join([_NUMBERS, *names, *re.findall(r"(?:typename|struct) (\w+)", generated.header)])
@@ -76,7 +97,7 @@ def check_text(generated):
         problems.append(f"{buffers} buffers are more than Apple's {MAX_BUFFERS}")
     if problems:
         raise KernelError("\n".join(problems))
-    toolchain.build(generated.function("__kernel"), *_OPENCL)
+    toolchain.build(generated.as_opencl(), *_OPENCL)
 
 
 def check_geometry(grid, threadgroup):

@@ -38,13 +38,25 @@ class Generated(NamedTuple):
     parameters: tuple[Parameter, ...]
     body: str
 
-    def function(self, prefix):
-        """The kernel with its template values filled in. Compilers report lines of the original files."""
-        signature = ", ".join(f"{parameter.type} {parameter.name}" for parameter in self.parameters)
+    def as_template(self):
+        """The kernel as MLX declares it, and the name of its instance."""
+        if not self.template:
+            return self._function("static"), "kernel_body"
+        declared = ", ".join(f"{kind} {name}" for kind, name, _ in self.template)
+        values = ", ".join(value for _, _, value in self.template)
+        return self._function(f"template <{declared}> static"), f"kernel_body<{values}>"
+
+    def as_opencl(self):
+        """The kernel with its template values filled in, because an OpenCL kernel cannot be a template."""
         values = " ".join(
             f"using {name} = {value};" if kind == "typename" else f"constexpr {kind} {name} = {value};"
             for kind, name, value in self.template
         )
+        return self._function("__kernel", values)
+
+    def _function(self, prefix, values=""):
+        """Compilers report lines of the original files."""
+        signature = ", ".join(f"{parameter.type} {parameter.name}" for parameter in self.parameters)
         return (
             f'#include "metal_stdlib.h"\n#line 1 "{self.name} header"\n{self.header}\n'
             f'{prefix} void kernel_body({signature}) {{ {values}\n#line 1 "{self.name}"\n{self.body}\n}}\n'

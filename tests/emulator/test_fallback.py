@@ -78,12 +78,13 @@ def test_a_right_kernel_is_used_in_silence(square, kernels, notices):
 
 
 @pytest.mark.parametrize(("text", "reason"), WRONG.values(), ids=WRONG)
-def test_a_wrong_kernel_gives_a_right_run_and_one_line(square, notices, text, reason):
-    op, other = square(text), square(text)
-    for each, size in ((op, 32), (op, 32), (op, 64), (other, 32)):
-        (y,), (dx,) = mx.vjp(dispatch.choose(each, size), [X], [mx.ones(32)])
+def test_a_wrong_kernel_gives_a_right_run_and_one_line_and_falls_back_alone(square, notices, text, reason):
+    op, other = square(text), square()
+    for size in (32, 32, 64):
+        (y,), (dx,) = mx.vjp(dispatch.choose(op, size), [X], [mx.ones(32)])
         assert mx.array_equal(y, X * X)
         assert mx.array_equal(dx, 2 * X)
+    assert dispatch.choose(other, 32) is other.fused
     (line,) = notices()
     assert f"The square kernel {reason}" in line
     assert "plain path" in line
@@ -180,8 +181,7 @@ def test_a_public_op_survives_a_gpu_that_compiles_nothing(notices):
         assert ops.backend() == "plain"
     with dispatch.force("plain"):
         np.testing.assert_array_equal(found, gradient(x))
-    (line,) = notices()
-    assert "program_source:7: error: no" in line
+    assert ["program_source:7: error: no" in line for line in notices()] == [True, True]
 
 
 def test_doctor_reports_error_and_speed(square, kernels, cli):

@@ -73,6 +73,8 @@ FAULTS = {
     "bare tanh": ("x[i]", "tanh(x[i])", "use precise::tanh"),
     "min of mixed types": ("x[i]", "x[min(i, 127)]", "ambiguous"),
     "lambda": ("total(own[0])", "[&]() { return 1.0f; }()", "no lambdas"),
+    "if constexpr": ("value +=", "if constexpr (true) value +=", "incompatible with C.. standards before"),
+    "structured binding": ("tile[lane] =", "auto [p, q] = own; tile[lane] =", "before C..17"),
     "reserved word": ("factor", "kernel", "reserves this word"),
 }
 
@@ -89,6 +91,8 @@ def test_fault_in_the_body(emulator, right, wrong, message):
         ({"header": HEADER + "METAL_FUNC int ceildiv(int a) { return a; }\n"}, "already defines ceildiv"),
         ({"header": HEADER + "constexpr int ROWS = 4;\n"}, "constant address space"),
         ({"header": HEADER + "METAL_FUNC void clear(float& x) { x = 0; }\n"}, "needs an address space"),
+        ({"header": HEADER + "struct A { int f() const { return 1; } };\n"}, "member function needs"),
+        ({"header": HEADER + "struct A { int n; A(int m) : n(m) {} };\n"}, "member function needs"),
         ({"extra_inputs": 29}, "32 buffers"),
         ({"grid": (100, 1, 1)}, "no multiple"),
         ({"grid": (512, 1, 1), "threadgroup": (512, 1, 1)}, "more than 256"),
@@ -99,6 +103,29 @@ def test_fault_in_the_body(emulator, right, wrong, message):
 def test_fault_in_the_header_or_launch(emulator, changes, message):
     with pytest.raises(KernelError, match=message):
         run(emulator, **changes)
+
+
+COUNTER = "struct Counter { float n; METAL_FUNC float read() const %s { { return n; } } };\n"
+SIZED = "template <typename U> struct Sized { typedef U Item; };\n"
+
+
+@pytest.mark.parametrize(
+    ("header", "right", "wrong", "message"),
+    [
+        (
+            COUNTER % "thread",
+            "Counter c = {1}; c.read();",
+            "threadgroup Counter c[1]; c[0].read();",
+            "__local",
+        ),
+        (SIZED, "typename Sized<T>::Item z;", "Sized<T>::Item z;", "typename"),
+    ],
+    ids=["member function of another address space", "dependent type"],
+)
+def test_fault_that_only_a_whole_program_shows(emulator, header, right, wrong, message):
+    np.testing.assert_array_equal(run(emulator, right + BODY, HEADER + header), run(emulator))
+    with pytest.raises(KernelError, match=message):
+        run(emulator, wrong + BODY, HEADER + header)
 
 
 def test_memory_that_was_never_written_is_poison(emulator):

@@ -7,22 +7,34 @@ import numpy as np
 import pytest
 
 from mlx_triple import build_model, ops
-from mlx_triple.ops import dispatch, launch, selfcheck
+from mlx_triple.ops import dispatch
 from mlx_triple.training.batch import Batch, Step
 from mlx_triple.training.loop import Trainer
 from mlx_triple.training.recipe import make_recipe
-from tests.emulator.recorder import Launch
+from tests.emulator import recorder
 
 TOKENS = np.random.default_rng(0).integers(0, 12, (2, 141), np.int32)
 
 
 def decode_and_train(dtype):
-    """The logits of a prompt and two single tokens, the first gradient's norm, and three steps' losses."""
+    """The logits of prompts and single tokens, the first gradient's norm, and three steps' losses.
+
+    Two heads, one row or two, and short prompts give the kernels inputs of fewer than 8 elements.
+    """
     mx.random.seed(0)
     model = build_model("triple", vocab_size=12, d_model=16, layers=1, heads=2, key_dim=8)
     model.set_dtype(getattr(mx, dtype))
     cache = model.make_cache()
     logits = [model(piece, cache) for piece in mx.split(mx.array(TOKENS[:1, :11]), [9, 10], axis=1)]
+    # A padded batch as mlx-lm reads and decodes it, then evaluation, which has no cache.
+    cache = model.make_cache()
+    for part in cache:
+        part.prepare(lengths=[3, 2])
+    logits.append(model(mx.array(TOKENS[:, :3]), cache)[:1])
+    for part in cache:
+        part.finalize()
+    logits.append(model(mx.array(TOKENS[:, 3:4]), cache)[1:])
+    logits += [model(mx.array(TOKENS[:1, :length])) for length in (1, 5, 141)]
 
     batch = Batch(TOKENS[:, :-1], TOKENS[:, 1:], np.ones((2, 140), np.float32))
     source = SimpleNamespace(step=lambda index: Step([batch], 280.0))
@@ -35,23 +47,7 @@ def decode_and_train(dtype):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 1e-2)])
 def test_checked_kernels_give_the_results_of_the_plain_path(kernels, monkeypatch, tmp_path, dtype, tolerance):
     monkeypatch.setenv("MLX_TRIPLE_CACHE", str(tmp_path))
-    checked, used = set(), set()
-    record_in = [used]
-    call, compare = launch.Kernel.__call__, selfcheck.compare
-
-    def recorded_call(kernel, **arguments):
-        record_in[-1].add(Launch.of(kernel, **arguments))
-        return call(kernel, **arguments)
-
-    def recorded_compare(*arguments):
-        record_in.append(checked)
-        verdict = compare(*arguments)
-        record_in.pop()
-        return verdict
-
-    monkeypatch.setattr(launch.Kernel, "__call__", recorded_call)
-    monkeypatch.setattr(selfcheck, "compare", recorded_compare)
-    with dispatch.force("auto"):
+    with dispatch.force("auto"), recorder.watching() as (checked, used):
         logits, norm, losses = decode_and_train(dtype)
         assert ops.backend() == kernels
     with dispatch.force("plain"):
@@ -62,4 +58,4 @@ def test_checked_kernels_give_the_results_of_the_plain_path(kernels, monkeypatch
     np.testing.assert_allclose(losses, plain_losses, rtol=tolerance / 10)
     assert losses[-1] < losses[0]
     assert {each.kernel.file for each in used} == {"triple_scan", "topk_retrieve"}
-    assert used <= checked, "the model ran a pass that the self-check had not"
+    assert set(used) <= set(checked), "the model ran a pass that the self-check had not"

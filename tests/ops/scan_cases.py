@@ -6,8 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_triple import ops
-
-from .scan_loop import scan_loop
+from mlx_triple.ops.scan_naive import scan_loop
 
 # Relative to an array's largest value. A 16-bit y or dx also gets the half unit that its one rounding costs.
 TOLERANCE = 2e-5

@@ -7,8 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_triple.ops import dispatch, empty_memory, retrieve_kernel, topk_retrieve
-from tests.ops import retrieve_loop
+from mlx_triple.ops import dispatch, empty_memory, retrieve_kernel, retrieve_naive, topk_retrieve
 
 CHUNK = retrieve_kernel.CHUNK_UNIT
 TOLERANCE = {mx.float32: 2e-5, mx.bfloat16: 1e-2}
@@ -87,7 +86,7 @@ def check(case, cuts=None):
     found, memory = run(case, cuts)
     mask = np.ones(case.key_ids.shape, bool) if case.mask is None else case.mask
     entries = (case.key_ids, case.value_ids, mask)
-    expected = retrieve_loop.retrieve(case.queries, case.keys, case.values, case.k, *entries, case.d_out)
+    expected = retrieve_naive.retrieve(case.queries, case.keys, case.values, case.k, *entries, case.d_out)
     found[0] *= case.d_out.any(axis=2, keepdims=True)
     for name, got, want in zip(("out", "d_queries", "d_keys", "d_values"), found, expected, strict=True):
         bound = TOLERANCE[case.dtype] * max(np.abs(want).max(), 1)
@@ -95,8 +94,8 @@ def check(case, cuts=None):
     if cuts is None:
         assert memory is None
     else:
-        ranks, ids = retrieve_loop.final_memory(len(case.keys), case.k, *entries)
-        np.testing.assert_array_equal(retrieve_loop.in_rank_order(np.array(memory[0])), ranks)
+        ranks, ids = retrieve_naive.final_memory(len(case.keys), case.k, *entries)
+        np.testing.assert_array_equal(retrieve_naive.in_rank_order(np.array(memory[0])), ranks)
         np.testing.assert_array_equal(np.array(memory[1]), ids)
 
 

@@ -54,11 +54,11 @@ def test_passes(launches, slots, tokens, passes):
 
 
 def test_nothing_is_computed_on_the_way_into_a_launch(launches):
-    arrays = make_case(16, None, 1).arrays()
+    arrays = make_case(16, None, 1, batch=8, heads=4).arrays()
     arrays[1] = arrays[1].astype(mx.bfloat16)
     mx.eval(arrays)
     ops.triple_scan(arrays[0])
-    ops.triple_scan(arrays[0], arrays[1], arrays[2:], mx.array([[True], [False]]))
+    ops.triple_scan(arrays[0], arrays[1], arrays[2:], mx.array([[True], [False]] * 4))
     for _, arguments in launches:
         graph = io.StringIO()
         mx.export_to_dot(graph, *arguments["inputs"])

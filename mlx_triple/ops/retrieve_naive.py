@@ -1,9 +1,19 @@
 """Top-k retrieval as its definition reads: an append-only memory, one step at a time, in float64."""
 
 import numpy as np
+from numpy import ndarray
 
 
-def retrieve(queries, keys, values, k, key_ids, value_ids, mask, d_out):
+def retrieve(
+    queries: ndarray,
+    keys: ndarray,
+    values: ndarray,
+    k: int,
+    key_ids: ndarray,
+    value_ids: ndarray,
+    mask: ndarray,
+    d_out: ndarray,
+) -> tuple[ndarray, ...]:
     """The result, and the gradients of sum(result * d_out) for queries, keys and values (tables).
 
     Steps whose `d_out` is zero are left out, so that a very long sequence can be checked at a few steps.
@@ -28,7 +38,9 @@ def retrieve(queries, keys, values, k, key_ids, value_ids, mask, d_out):
     return out, d_queries, d_keys, d_values
 
 
-def final_memory(key_count, k, key_ids, value_ids, mask):
+def final_memory(
+    key_count: int, k: int, key_ids: ndarray, value_ids: ndarray, mask: ndarray
+) -> tuple[ndarray, ndarray]:
     """Each key's last k entries, newest first: their ranks in time from 1 (0: none), and their value ids."""
     ranks, ids = np.zeros((2, len(key_ids), key_count, k), int)
     for b in range(len(key_ids)):
@@ -39,6 +51,6 @@ def final_memory(key_count, k, key_ids, value_ids, mask):
     return in_rank_order(ranks), ids
 
 
-def in_rank_order(positions):
+def in_rank_order(positions: ndarray) -> ndarray:
     """Positions only order a sequence's entries, so they are compared as 1, 2, 3..."""
     return np.array([np.searchsorted(np.union1d(row, [0]), row) for row in positions])

@@ -3,26 +3,31 @@
 It shares no algebra with the kernels or the plain path, and is itself checked against finite differences.
 """
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
+from numpy import ndarray
 
 
-def _sigmoid(z):
+def _sigmoid(z: ndarray) -> ndarray:
     return np.exp(-np.logaddexp(0, -z))
 
 
-def _outer(u, v):
+def _outer(u: ndarray, v: ndarray) -> ndarray:
     return u[..., :, None] * v[..., None, :]
 
 
-def _times(matrix, vector):
+def _times(matrix: ndarray, vector: ndarray) -> ndarray:
     return (matrix @ vector[..., None])[..., 0]
 
 
-def _transposed_times(matrix, vector):
+def _transposed_times(matrix: ndarray, vector: ndarray) -> ndarray:
     return (vector[..., None, :] @ matrix)[..., 0, :]
 
 
-def scan_loop(x, bias, state, mask, slots=None):
+def scan_loop(
+    x: ndarray, bias: ndarray, state: Sequence[ndarray], mask: ndarray, slots: int | None = None
+) -> tuple[list[ndarray], Callable[[Sequence[ndarray]], list[ndarray]]]:
     """Returns [y, *final state] and a function from their cotangents to [dx, dbias, *dstate]."""
     size = (x.shape[-1] - bias.shape[-1]) // 4
     live = mask[:, :, None, None]
@@ -36,7 +41,7 @@ def scan_loop(x, bias, state, mask, slots=None):
     if slots:
         g = np.exp(logits[..., 2:] - np.logaddexp.reduce(logits[..., 2:], axis=-1, keepdims=True))
 
-    def written(t, s):
+    def written(t: int, s: ndarray) -> list[ndarray]:
         return [_outer(g[t], s), _outer(g[t], b[t])] if slots else [_outer(s, b[t])]
 
     history, y = [list(state)], []
@@ -49,7 +54,7 @@ def scan_loop(x, bias, state, mask, slots=None):
         else:
             y.append(r[t] * _transposed_times(memories[0], l[t]))
 
-    def backward(cotangents):
+    def backward(cotangents: Sequence[ndarray]) -> list[ndarray]:
         dy, ds, *dmemories = cotangents
         dy = dy.swapaxes(0, 1) * live
         dvectors, dlogits = np.zeros_like(vectors), np.zeros_like(logits)

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from mlx_triple.ops.scan_naive import scan_loop
+
 from .scan_cases import make_case
-from .scan_loop import scan_loop
 
 
 def test_worked_example():
