@@ -1,6 +1,6 @@
 """Continue a prompt, with mlx-lm's generation loops and samplers.
 
-mlx-lm brings transformers with it, so it is imported at the first call and not with this module.
+MLX and mlx-lm are imported at the first call, so that --help is quick.
 """
 
 from __future__ import annotations
@@ -9,17 +9,13 @@ import itertools
 import secrets
 import sys
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, cast
-
-import mlx.core as mx
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..errors import UserError
-from ..evaluation import evaluation_mode
 from .sampling import Sampling
-from .step import LongRunner
 from .streaming import TextStream, printable
 
 if TYPE_CHECKING:
@@ -76,6 +72,11 @@ def complete(
     a sample's index and each piece of its text as it is made, and `on_token` the index and each id. The
     model's mode and MLX's random state are left as they were found.
     """
+    import mlx.core as mx
+
+    from ..evaluation import evaluation_mode
+    from .step import draw_many, draw_one, seeded
+
     sampling = Sampling(**settings)
     if not 1 <= num_samples <= MAX_SAMPLES:
         raise UserError(f"num-samples must be from 1 to {MAX_SAMPLES}; got {num_samples}")
@@ -100,10 +101,10 @@ def complete(
         if text and on_text:
             on_text(index, text)
 
-    draws = _draw_one(model, ids, stop, options)
+    draws = draw_one(model, ids, stop, options)
     if num_samples > 1:
-        draws = _draw_many(model, ids, stop, options, num_samples)
-    with evaluation_mode(model), _seeded(seed), closing(draws):
+        draws = draw_many(model, ids, stop, options, num_samples)
+    with evaluation_mode(model), seeded(seed), closing(draws):
         started = time.perf_counter()
         first = next(draws)
         prefilled = time.perf_counter()
@@ -161,51 +162,3 @@ def fit_max_tokens(config: ModelConfig, prompt_tokens: int, max_tokens: int | No
             f"table of {config.max_positions:,}; ask for at most {room:,}"
         )
     return room if max_tokens == -1 else max_tokens
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seed MLX's random state, which mlx-lm's samplers draw from, and put it back afterwards."""
-    state: Any = mx.random.state
-    high, low = state[0].tolist()
-    mx.random.seed(seed)
-    try:
-        yield
-    finally:
-        mx.random.seed(high << 32 | low)
-
-
-def _draw_one(
-    model: LanguageModel, ids: list[int], stop: int | None, options: dict[str, Any]
-) -> Generator[tuple[int, int], None, None]:
-    from mlx_lm.generate import generate_step, generation_stream, wired_limit
-
-    # mlx-lm's annotations are narrower than what it takes and gives.
-    steps: Any = generate_step(mx.array(ids), cast(Any, LongRunner(model)), **options)
-    with wired_limit(model, [cast(Any, generation_stream)]), closing(steps):
-        for token, _ in steps:
-            yield 0, token
-            if token == stop:
-                return
-
-
-def _draw_many(
-    model: LanguageModel, ids: list[int], stop: int | None, options: dict[str, Any], count: int
-) -> Generator[tuple[int, int], None, None]:
-    """Yield (sample, token). The prompt is read once, and every sample starts from a copy of its state."""
-    from mlx_lm.generate import BatchGenerator, generate_step
-
-    cache = model.make_cache()
-    if shared := ids[:-1]:
-        step = options["prefill_step_size"]
-        list(generate_step(mx.array(shared), model, max_tokens=0, prompt_cache=cache, prefill_step_size=step))
-    stop_tokens = None if stop is None else [[stop]]
-    batch = BatchGenerator(model, stop_tokens=stop_tokens, prefill_batch_size=count, **options)
-    with closing(batch):
-        # Only the repetition penalty reads the earlier tokens.
-        history = shared if options["logits_processors"] else []
-        batch.insert(
-            [ids[-1:]] * count, caches=[cache] * count, all_tokens=[history[:] for _ in range(count)]
-        )
-        while responses := batch.next_generated():
-            yield from ((response.uid, response.token) for response in responses)

@@ -1,8 +1,10 @@
-"""A compiled decoding step for models whose cache never changes shape."""
+"""The decoding loops, and a compiled step for models whose cache never changes shape."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any, cast
 
 import mlx.core as mx
 
@@ -51,3 +53,51 @@ def _compile(model: LanguageModel, cache: list[Any]) -> Any:
 def _assign(cache: list[Any], slots: Slots) -> None:
     for part, arrays in zip(cache, slots, strict=True):
         part.cache = list(arrays)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed MLX's random state, which mlx-lm's samplers draw from, and put it back afterwards."""
+    state: Any = mx.random.state
+    high, low = state[0].tolist()
+    mx.random.seed(seed)
+    try:
+        yield
+    finally:
+        mx.random.seed(high << 32 | low)
+
+
+def draw_one(
+    model: LanguageModel, ids: list[int], stop: int | None, options: dict[str, Any]
+) -> Generator[tuple[int, int], None, None]:
+    from mlx_lm.generate import generate_step, generation_stream, wired_limit
+
+    # mlx-lm's annotations are narrower than what it takes and gives.
+    steps: Any = generate_step(mx.array(ids), cast(Any, LongRunner(model)), **options)
+    with wired_limit(model, [cast(Any, generation_stream)]), closing(steps):
+        for token, _ in steps:
+            yield 0, token
+            if token == stop:
+                return
+
+
+def draw_many(
+    model: LanguageModel, ids: list[int], stop: int | None, options: dict[str, Any], count: int
+) -> Generator[tuple[int, int], None, None]:
+    """Yield (sample, token). The prompt is read once, and every sample starts from a copy of its state."""
+    from mlx_lm.generate import BatchGenerator, generate_step
+
+    cache = model.make_cache()
+    if shared := ids[:-1]:
+        step = options["prefill_step_size"]
+        list(generate_step(mx.array(shared), model, max_tokens=0, prompt_cache=cache, prefill_step_size=step))
+    stop_tokens = None if stop is None else [[stop]]
+    batch = BatchGenerator(model, stop_tokens=stop_tokens, prefill_batch_size=count, **options)
+    with closing(batch):
+        # Only the repetition penalty reads the earlier tokens.
+        history = shared if options["logits_processors"] else []
+        batch.insert(
+            [ids[-1:]] * count, caches=[cache] * count, all_tokens=[history[:] for _ in range(count)]
+        )
+        while responses := batch.next_generated():
+            yield from ((response.uid, response.token) for response in responses)
