@@ -8,14 +8,22 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-import psutil
 
 from . import ops
 from .data.batches import Batch, Step
 from .errors import UserError
 from .models import build
 from .models.config import ModelConfig, make_config
-from .models.cost import count_parameters
+from .models.cost import match_parameters, parameters_of
+from .models.memory import (
+    METAL_HEAD_WIDTHS,
+    PREFILL_CHUNK,
+    Workload,
+    available_memory,
+    check_memory,
+    estimate,
+    unfused_attention,
+)
 from .models.triple import LanguageModel
 from .support.plots import line_plot
 from .support.timing import Contender, Job, evaluating, interleave
@@ -24,35 +32,8 @@ from .training.recipe import make_recipe
 
 MODES = ("forward", "train", "decode")
 DEFAULT_ARCHS = ("transformer-modern", "triple")
-PREFILL_CHUNK = 512
 DECODE_STEPS = 16  # decoded from the prefilled context before the cache is wound back to it
-FUSED_HEAD_WIDTHS = (64, 80, 128)  # Metal's attention builds the T × T scores at other widths
-
-
-@dataclasses.dataclass(frozen=True)
-class Workload:
-    """What each model of a comparison is asked to do. In decode mode `seq_len` is the prefilled context."""
-
-    mode: str
-    seq_len: int
-    batch_size: int
-    dtype: str = "float32"
-    optimizer: str | None = None  # for train mode; None is the default model's
-
-    def __post_init__(self) -> None:
-        if self.mode not in MODES:
-            raise UserError(f"unknown mode {self.mode!r}; choose from {', '.join(MODES)}")
-        if self.dtype not in DTYPES:
-            raise UserError(f"unknown dtype {self.dtype!r}; choose from {', '.join(DTYPES)}")
-        for name, value in (("sequence length", self.seq_len), ("batch size", self.batch_size)):
-            if value < 1:
-                raise UserError(f"the {name} must be 1 or more; got {value}")
-        make_recipe("triple", optimizer=self.optimizer)
-
-    @property
-    def tokens(self) -> int:
-        """Tokens in one unit of work."""
-        return self.batch_size * (DECODE_STEPS if self.mode == "decode" else self.seq_len)
+HEADROOM = 3  # a default length is kept if memory holds this many times its estimate, which is a low one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,13 +43,14 @@ class Measurement:
     seq_len: int
     batch_size: int
     dtype: str
-    parameters: int
+    parameters: int  # without the rows that lengthen a position table
     tokens_per_second: float  # the median sample
     spread: float  # the slowest sample's time less the fastest's, over the median
     ratio: float  # to the first model of the comparison
     peak_memory_bytes: int  # weights included
     cache_bytes: int | None  # in decode mode
     backend: str
+    unfused_attention: str | None = None  # why MLX does not fuse the model's attention
 
 
 def profile(
@@ -81,30 +63,57 @@ def profile(
     dtype: str = "float32",
     optimizer: str | None = None,
     repeats: int = 5,
+    match: bool = True,
     **overrides: Any,
 ) -> Iterator[Measurement]:
     """Compare the architectures in each mode and at each length. `overrides` are fields of `ModelConfig`.
 
-    Everything is checked at the call, and measured as the result is iterated. The default lengths and batch
-    size suit the device.
+    With `match` they get equal parameters, and attention gets heads that MLX fuses. Everything is checked at
+    the call, and measured as the result is iterated. The default lengths and batch size suit the device.
     """
     on_gpu = mx.default_device() == mx.gpu
-    seq_lens = seq_lens or ((64, 512, 4096) if on_gpu else (64, 256, 1024))
     if batch_size is None:
         batch_size = 8 if on_gpu else 2
-    if repeats < 1:
-        raise UserError(f"repeats must be 1 or more; got {repeats}")
+    for name, given, known in (("mode", modes, MODES), ("dtype", [dtype], DTYPES)):
+        if unknown := [value for value in given if value not in known]:
+            raise UserError(f"unknown {name} {unknown[0]!r}; choose from {', '.join(known)}")
+    counts = {"repeats": repeats, "the batch size": batch_size, "a length": min(seq_lens or [1])}
+    for name, count in counts.items():
+        if count < 1:
+            raise UserError(f"{name} must be 1 or more; got {count}")
+    make_recipe("triple", optimizer=optimizer)
+
     configs = [make_config(arch, size, **overrides) for arch in dict.fromkeys(archs)]
+    for config in configs:
+        check_memory(config, Workload("forward", 1, 1, dtype))
+    if match:
+        configs = match_parameters(
+            configs if overrides.get("heads") else list(map(with_fused_heads, configs))
+        )
+    lengths = seq_lens or ((64, 512, 4096) if on_gpu else (64, 256, 1024))
     workloads = [
         Workload(mode, seq_len, batch_size, dtype, optimizer)
         for mode in dict.fromkeys(modes)
-        for seq_len in dict.fromkeys(seq_lens)
+        for seq_len in dict.fromkeys(lengths)
     ]
+    if not seq_lens:
+        room = available_memory() / HEADROOM
+        workloads = [
+            workload
+            for workload in workloads
+            if workload.seq_len == lengths[0] or all(max(estimate(c, workload)) < room for c in configs)
+        ]
     for workload in workloads:
         for config in configs:
             check_memory(config, workload)
     comparisons = ([(config, workload) for config in configs] for workload in workloads)
     return (row for entries in comparisons for row in compare(entries, repeats))
+
+
+def with_fused_heads(config: ModelConfig) -> ModelConfig:
+    """Attention with the narrowest heads that Metal fuses, if any divide its width."""
+    widths = [width for width in METAL_HEAD_WIDTHS if config.attends and config.d_model % width == 0]
+    return dataclasses.replace(config, heads=config.d_model // widths[0]) if widths else config
 
 
 def compare(entries: Sequence[tuple[ModelConfig, Workload]], repeats: int = 5) -> list[Measurement]:
@@ -119,11 +128,13 @@ def compare(entries: Sequence[tuple[ModelConfig, Workload]], repeats: int = 5) -
     except RuntimeError as error:
         if "alloc" not in str(error).lower():
             raise
-        raise UserError(f"out of memory in {_describe(workload)}: {error}") from None
+        raise UserError(f"out of memory in {workload}: {error}") from None
     finally:
         contenders.clear()
         mx.clear_cache()
-    speeds = [workload.tokens / timing.median for (_, workload), timing in zip(entries, timings, strict=True)]
+    speeds = [
+        tokens_in(workload) / timing.median for (_, workload), timing in zip(entries, timings, strict=True)
+    ]
     return [
         Measurement(
             arch=config.arch,
@@ -135,6 +146,8 @@ def compare(entries: Sequence[tuple[ModelConfig, Workload]], repeats: int = 5) -
             spread=timing.spread,
             ratio=speed / speeds[0],
             peak_memory_bytes=timing.peak_memory_bytes,
+            parameters=parameters_of(config),
+            unfused_attention=unfused_attention(config, workload.dtype),
             **found,
         )
         for (config, workload), timing, speed, found in zip(entries, timings, speeds, facts, strict=True)
@@ -158,45 +171,9 @@ def plot(path: str | Path, rows: Sequence[Measurement], title: str = "") -> None
     line_plot(path, series, logx=True, logy=True, xticks=ticks, styles=styles, **labels)
 
 
-def check_memory(config: ModelConfig, workload: Workload) -> None:
-    """Refuse a workload that cannot fit. On a CPU the system would end the process without a word."""
-    needed, limit = least_memory(config, workload), _memory_limit()
-    if needed > limit:
-        raise UserError(
-            f"{config.arch} needs over {needed / 1e9:,.1f} GB for {_describe(workload)}, and "
-            f"{limit / 1e9:,.1f} GB are available; lower the length, the batch size or the model's size"
-        )
-
-
-def least_memory(config: ModelConfig, workload: Workload) -> int:
-    """A low estimate of the peak in bytes, from the largest arrays alone."""
-    length, width = workload.seq_len, config.d_model
-    at_once = min(length, PREFILL_CHUNK) if workload.mode == "decode" else length
-    per_token = 2 * (width + config.ffn_width)
-    fused = mx.default_device() == mx.gpu and (
-        mx.cuda.is_available() or width // config.heads in FUSED_HEAD_WIDTHS
-    )
-    scores = config.heads * length if config.attends and not fused else 0
-    weights = width * (config.vocab_size + 2 * config.layers * config.ffn_width)
-    if workload.mode == "train":
-        per_token, weights = (per_token + scores) * (config.layers + 1) + scores, 4 * weights
-    else:
-        per_token = max(per_token + 2 * scores, config.vocab_size * (workload.mode == "forward"))
-    cached = 2 * config.layers * length * width if workload.mode == "decode" and config.attends else 0
-    numbers = weights + workload.batch_size * (at_once * per_token + cached + length)
-    return numbers * DTYPES[workload.dtype].size
-
-
-def _memory_limit() -> int:
-    if mx.default_device() == mx.gpu:
-        device = mx.device_info()
-        if size := device.get("total_memory") or device.get("memory_size"):
-            return int(size)
-    return int(psutil.virtual_memory().available)
-
-
-def _describe(workload: Workload) -> str:
-    return f"{workload.mode} mode at batch size {workload.batch_size:,} and length {workload.seq_len:,}"
+def tokens_in(workload: Workload) -> int:
+    """Tokens in one unit of work."""
+    return workload.batch_size * (DECODE_STEPS if workload.mode == "decode" else workload.seq_len)
 
 
 def make_model(config: ModelConfig, workload: Workload) -> LanguageModel:
@@ -231,7 +208,6 @@ def make_trainer(model: LanguageModel, workload: Workload) -> Trainer:
 
 def _build(config: ModelConfig, workload: Workload, facts: dict[str, Any]) -> Job:
     model = make_model(config, workload)
-    facts["parameters"] = count_parameters(model)
     if workload.mode == "train":
         trainer = make_trainer(model, workload)
         return lambda steps: list(trainer.run(trainer.step + steps))

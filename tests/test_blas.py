@@ -33,3 +33,9 @@ print(blas.preload())
 def test_products_and_convolutions_go_to_openblas_even_if_mlx_was_used_first():
     printed = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True)
     assert printed.splitlines() == ["False False", "True True", "openblas"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a Mac has its own BLAS")
+def test_and_if_the_package_came_first():
+    printed = subprocess.check_output([sys.executable, "-c", f"import mlx_triple{PROGRAM}"], text=True)
+    assert printed.splitlines() == ["True True", "True True", "openblas"]

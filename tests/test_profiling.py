@@ -1,8 +1,10 @@
 import mlx.core as mx
 import pytest
 
-from mlx_triple import ops, profiling
+from mlx_triple import ARCHITECTURES, SIZES, UserError, ops, profiling
+from mlx_triple.models import memory
 from mlx_triple.models.config import make_config
+from mlx_triple.models.cost import match_parameters, parameters_of
 from mlx_triple.models.triple import LanguageModel
 from mlx_triple.profiling import DECODE_STEPS, Workload
 from mlx_triple.support import timing
@@ -66,11 +68,55 @@ def test_decoding_is_prefilled_in_chunks_and_every_sample_starts_from_that_conte
 
 @pytest.mark.parametrize("mode", ["forward", "train"])  # a decode peak leaves out the prefill
 @pytest.mark.parametrize("arch", profiling.DEFAULT_ARCHS)
-def test_the_memory_check_refuses_nothing_that_would_fit(arch, mode):
-    entry = make_config(arch, **SHAPE), Workload(mode, 200, 2)
+def test_the_memory_estimate_is_below_the_real_peak_and_not_far_below(arch, mode):
+    entry = make_config(arch, d_model=32, layers=2), Workload(mode, 200, 2)
     # MLX counts the whole process, so a peak reads low if earlier tests' arrays are freed meanwhile.
     peak = max(profiling.compare([entry], 1)[0].peak_memory_bytes for _ in range(3))
-    assert profiling.least_memory(*entry) <= peak
+    assert 0.1 < max(memory.estimate(*entry)) / peak < 1
+
+
+@pytest.mark.parametrize("size", SIZES[:2])
+def test_every_architecture_can_be_given_the_parameters_of_triple(size):
+    configs = match_parameters([make_config(arch, size) for arch in reversed(ARCHITECTURES)])
+    counts = [parameters_of(config) for config in configs]
+    assert configs[-1] == make_config("triple", size)
+    assert counts == pytest.approx([counts[-1]] * len(counts), rel=0.02)
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """What `profile` would measure on a Mac of 8 GB, which recommends two thirds of them."""
+    info = {"memory_size": 8 << 30, "max_recommended_working_set_size": (16 << 30) // 3}
+    monkeypatch.setattr(mx, "default_device", lambda: mx.gpu)
+    monkeypatch.setattr(mx, "device_info", lambda: info)
+    monkeypatch.setattr(mx.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(profiling, "compare", lambda entries, repeats: entries)
+    return lambda **options: list(profiling.profile(modes=["train"], **options))
+
+
+def test_the_defaults_fit_a_small_mac_and_its_attention_is_fused(planned):
+    for size, lengths in (("tiny", {64, 512, 4096}), ("base", {64, 512})):
+        entries = planned(size=size)
+        assert {workload.seq_len for _, workload in entries} == lengths
+        assert not any(memory.unfused_attention(config, "float32") for config, _ in entries)
+
+
+def test_a_shape_that_metal_does_not_fuse_is_named_and_its_scores_are_counted(planned):
+    entries = planned(heads=4)
+    assert {workload.seq_len for _, workload in entries} == {64, 512}
+    assert "width 16" in memory.unfused_attention(entries[0][0], "float32")
+    with pytest.raises(UserError, match=r"transformer-modern needs .* 5\.7 GB are available"):
+        planned(heads=4, seq_lens=[4096])
+
+
+def test_unequal_models_are_called_so(cli):
+    matched, unmatched = (
+        cli("profile", "--seq-lens", 8, "--layers", 1, "--repeats", 1, flag)
+        for flag in ("--match", "--no-match")
+    )
+    assert "parameters differ" in unmatched.err
+    assert "parameters differ" not in matched.err
+    assert f" {parameters_of(make_config('triple', layers=1)) / 1e6:#.4g}M " in matched.out
 
 
 @pytest.mark.parametrize(
@@ -84,6 +130,7 @@ def test_the_memory_check_refuses_nothing_that_would_fit(arch, mode):
         (["--dtype", "int8"], "unknown dtype"),
         (["--optimizer", "sgd"], "optimizer"),
         (["--d-model", "30"], "not divisible"),
+        (["--layers", "1000000000"], "Reduce --d-model"),
         (["--plot", "speed.txt"], "cannot write a plot"),
         (["--seq-lens", "64,10000000000"], "GB are available"),
     ],

@@ -100,5 +100,7 @@ def minimind_time(archs: str) -> Result:
 
 
 def throughput(archs: str) -> Result:
-    rows = profiling.profile(archs.split(","), THROUGHPUT_LENGTHS, batch_size=8, repeats=20, state_dim=8)
+    rows = profiling.profile(
+        archs.split(","), THROUGHPUT_LENGTHS, batch_size=8, repeats=20, match=False, state_dim=8
+    )
     return {f"{row.arch} {row.seq_len}": row.tokens_per_second for row in rows}

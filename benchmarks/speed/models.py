@@ -1,17 +1,16 @@
 """Whole models against the Transformers, at equal parameters, type and compilation."""
 
 import dataclasses
-import functools
 import math
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from mlx_triple import UserError, profiling
-from mlx_triple.models.build import make_model
 from mlx_triple.models.config import ModelConfig, make_config
-from mlx_triple.models.cost import count_parameters
-from mlx_triple.profiling import Workload
+from mlx_triple.models.cost import match_parameters, parameters_of
+from mlx_triple.models.memory import Workload, check_memory
+from mlx_triple.profiling import tokens_in
 
 from .settings import Settings, on_gpu, progress
 
@@ -19,8 +18,6 @@ BASELINE = "transformer-modern"
 PAPER_ARCHS = ("transformer", "triple-hybrid", "gated-hybrid")
 PAPER_LENGTHS = (64, 128, 256, 512)
 CPU_TARGET_LENGTH = 2048
-# Fused attention is at its best with heads of this width, and on Metal it has no kernel for narrower ones.
-BASELINE_HEAD_WIDTH = 64
 
 
 class Case(NamedTuple):
@@ -30,23 +27,10 @@ class Case(NamedTuple):
     needed: bool = False  # a target rests on it, so it is skipped only for memory
 
 
-@functools.cache
-def parameters(config: ModelConfig) -> int:
-    return count_parameters(make_model(config))
-
-
-def with_parameters_of(other: ModelConfig, config: ModelConfig) -> ModelConfig:
-    """`config`, with the SwiGLU width that brings its parameter count nearest to `other`'s."""
-    missing = (parameters(other) - parameters(config)) / (3 * config.d_model * config.layers)
-    return dataclasses.replace(config, ffn_ratio=(config.ffn_width + missing) / config.d_model)
-
-
 def matched_pair(size: str, **overrides: Any) -> tuple[ModelConfig, ModelConfig]:
     """The baseline, with as many parameters as `triple`, and `triple`."""
-    ours = make_config("triple", size, **overrides)
-    width = ours.d_model
-    heads = width // BASELINE_HEAD_WIDTH if width % BASELINE_HEAD_WIDTH == 0 else ours.heads
-    return with_parameters_of(ours, make_config(BASELINE, size, **{**overrides, "heads": heads})), ours
+    baseline, ours = (make_config(arch, size, **overrides) for arch in (BASELINE, "triple"))
+    return match_parameters([profiling.with_fused_heads(baseline), ours])[0], ours
 
 
 def paper_cases(settings: Settings) -> Iterator[Case]:
@@ -97,8 +81,8 @@ class Forecast:
         return min(
             (
                 seconds
-                * max(1, parameters(config) / parameters(earlier))
-                * max(1, workload.tokens / work.tokens)
+                * max(1, parameters_of(config) / parameters_of(earlier))
+                * max(1, tokens_in(workload) / tokens_in(work))
                 * max(1, workload.seq_len / work.seq_len if config.attends else 1)
                 for earlier, work, seconds in self.seen
                 if (earlier.arch, work.mode) == (config.arch, workload.mode)
@@ -123,7 +107,7 @@ def run(settings: Settings) -> dict[str, Any]:
             skip(case, config, "time")
             return False
         try:
-            profiling.check_memory(config, case.workload)
+            check_memory(config, case.workload)
         except UserError:
             skip(case, config, "memory")
             return False
@@ -143,7 +127,7 @@ def run(settings: Settings) -> dict[str, Any]:
         for config, row in zip(configs, found, strict=True):
             ratio = row.ratio if configs[0] == case.configs[0] else None
             rows.append({"group": case.group, **dataclasses.asdict(row), "ratio": ratio})
-            forecast.seen.append((config, workload, workload.tokens / row.tokens_per_second))
+            forecast.seen.append((config, workload, tokens_in(workload) / row.tokens_per_second))
 
     for cases in (paper_cases, awkward_cases, grid_cases):
         deadline = time.monotonic() + settings.grid_seconds

@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlx_triple import profiling
 from mlx_triple.models.config import make_config
-from mlx_triple.profiling import Workload
+from mlx_triple.models.memory import Workload
 from mlx_triple.support.timing import Contender, interleave
 
 from . import kernels

@@ -9,8 +9,8 @@ from mlx.utils import tree_map
 
 from mlx_triple import profiling
 from mlx_triple.models.config import ModelConfig
+from mlx_triple.models.memory import Workload
 from mlx_triple.models.triple import LanguageModel
-from mlx_triple.profiling import Workload
 
 from .graph import Cost, Tracer
 from .models import matched_pair

@@ -35,7 +35,7 @@ def profile(
         str | None,
         typer.Option(
             help="Lengths, separated by commas. In decode mode, the context that is prefilled and not timed.",
-            show_default="64,512,4096 on a GPU; 64,256,1024 on a CPU",
+            show_default="64,512,4096 on a GPU; 64,256,1024 on a CPU; those that fit",
         ),
     ] = None,
     mode: Annotated[
@@ -49,6 +49,9 @@ def profile(
         str | None, typer.Option(help="Every model's optimizer in train mode.", show_default="triple's")
     ] = None,
     repeats: Annotated[int, typer.Option(help="Samples of each model; the median is reported.")] = 5,
+    match: Annotated[
+        bool, typer.Option(help="Give the models equal parameters, and attention heads that MLX fuses.")
+    ] = True,
     size: Size = None,
     d_model: DModel = None,
     layers: Layers = None,
@@ -62,6 +65,7 @@ def profile(
 ) -> None:
     """Measure tokens/s and peak memory for each model and sequence length."""
     from mlx_triple import profiling
+    from mlx_triple.models.cost import EQUAL_WITHIN
     from mlx_triple.support import plots
 
     if plot:
@@ -75,6 +79,7 @@ def profile(
         dtype=dtype,
         optimizer=optimizer,
         repeats=repeats,
+        match=match,
         d_model=d_model,
         layers=layers,
         heads=heads,
@@ -93,10 +98,11 @@ def profile(
         emit_json([asdict(row) for row in rows])
     else:
         print_table(
-            ["model", "mode", "length", "tokens/s", "spread", "ratio", "peak MB"],
+            ["model", "params", "mode", "length", "tokens/s", "spread", "ratio", "peak MB"],
             [
                 [
                     row.arch,
+                    f"{row.parameters / 1e6:#.4g}M",
                     row.mode,
                     f"{row.seq_len:,}",
                     f"{row.tokens_per_second:,.0f}",
@@ -108,6 +114,11 @@ def profile(
             ],
         )
         console.print(f"{setting}; median of {repeats}; spread is the range of the samples over their median")
+    counts = [row.parameters for row in rows]
+    if (gap := max(counts) / min(counts) - 1) > EQUAL_WITHIN:
+        console.print(f"The models are not of one size: their parameters differ by {gap:.0%}.")
+    for name, reason in {row.arch: row.unfused_attention for row in rows if row.unfused_attention}.items():
+        console.print(f"MLX does not fuse the attention of {name} here: {reason}.")
     if plot:
         profiling.plot(plot, rows, setting)
         console.print(f"plot: {plot}")

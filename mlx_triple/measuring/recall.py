@@ -8,13 +8,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .. import profiling
 from ..data.batches import Batch, Step
 from ..data.recall_tasks import TASKS, Task
 from ..errors import UserError
 from ..evaluation import evaluate
 from ..models.build import make_model
 from ..models.config import PAPER_VARIANTS, ModelConfig, make_config
+from ..models.memory import Workload, check_memory
 from ..models.triple import LanguageModel
 from ..support.fields import check_fields
 from ..training.loop import Trainer
@@ -99,8 +99,8 @@ class RecallConfig:
         config = make_config(arch, size, **sizes, **overrides)
         if overrides.get("gate_bias") is not None and not config.gate:
             raise UserError(f"{arch} has no retrieval gate for gate_bias to set")
-        profiling.check_memory(config, profiling.Workload("train", self.trained[0], self.batch_size))
-        profiling.check_memory(config, profiling.Workload("forward", self.scored[0], 1))
+        check_memory(config, Workload("train", self.trained[0], self.batch_size, optimizer="adamw"))
+        check_memory(config, Workload("forward", self.scored[0], 1))
         return config
 
 

@@ -1,13 +1,38 @@
 """What a model costs: parameters and arithmetic."""
 
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from .build import make_model
 from .config import CONV_TAPS, ModelConfig
+
+EQUAL_WITHIN = 0.02  # counts of parameters that differ by this share pass as equal
 
 
 def count_parameters(model: nn.Module) -> int:
     return sum(value.size for value in dict(tree_flatten(model.parameters())).values())
+
+
+@functools.cache
+def parameters_of(config: ModelConfig) -> int:
+    return count_parameters(make_model(config))
+
+
+def match_parameters(configs: Sequence[ModelConfig]) -> list[ModelConfig]:
+    """Each with the FFN width that brings its parameters nearest to `triple`'s, or else to the first's."""
+    target = parameters_of(next((config for config in configs if config.arch == "triple"), configs[0]))
+
+    def matched(config: ModelConfig) -> ModelConfig:
+        own, wider = parameters_of(config), replace(config, ffn_ratio=config.ffn_ratio + 8)
+        per_unit = (parameters_of(wider) - own) / (wider.ffn_width - config.ffn_width)
+        width = max(8, 8 * round((config.ffn_width + (target - own) / per_unit) / 8))
+        return config if own == target else replace(config, ffn_ratio=width / config.d_model)
+
+    return [matched(config) for config in configs]
 
 
 def forward_flops(config: ModelConfig, seq_len: int, *, as_published: bool = False) -> int:

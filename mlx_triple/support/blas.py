@@ -22,9 +22,10 @@ def preload() -> Literal["native", "openblas", "missing"]:
     """Point MLX at OpenBLAS, once, and say which BLAS it ends up with."""
     if sys.platform != "linux":
         return "native"
-    importlib.import_module("mlx.core")
     try:
-        mlx, fast = ctypes.CDLL("libmlx.so"), importlib.import_module("scipy_openblas32").dll
+        # `mlx` is a namespace, so this leaves the import of `mlx.core` to those who need it.
+        mlx = ctypes.CDLL(f"{importlib.import_module('mlx').__path__[0]}/lib/libmlx.so")
+        fast = importlib.import_module("scipy_openblas32").dll
         swaps = {_address(mlx[name]): _address(fast[f"scipy_{name}"]) for name in ROUTINES}
         mappings = Path("/proc/self/maps").read_bytes()
     except (AttributeError, ImportError, OSError):

@@ -5,10 +5,8 @@ from typing import Any, cast
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_unflatten
 
+from ..models.memory import MAX_LOGITS
 from ..models.triple import LanguageModel
-
-# 128 MB of float32 logits: large enough to keep a GPU busy, small beside the activations.
-MAX_LOGITS = 1 << 25
 
 
 def vocabulary_loss(model: LanguageModel, hidden: mx.array, targets: mx.array, weights: mx.array) -> mx.array:

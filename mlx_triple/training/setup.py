@@ -12,10 +12,10 @@ from ..data.corpus import Corpus, prepare_corpus
 from ..data.tokenizer import load_tokenizer
 from ..errors import UserError
 from ..models.build import make_model
+from ..models.memory import Workload, check_memory
 from .events import Observer, Totals
 from .folder import RunFolder
 from .loop import Trainer
-from .memory import check_memory
 from .metrics import check_trackers
 from .peers import Peers
 from .plan import plan_steps
@@ -58,7 +58,7 @@ def set_up(settings: Settings, resumed: RunFolder | None, peers: Peers, observer
         )
     tokenizer = load_tokenizer(str(resumed.path.absolute()) if resumed else options.tokenizer)
     settings = replace(settings, model=replace(settings.model, vocab_size=tokenizer.vocab_size))
-    check_memory(settings, peers.size)
+    _check_memory(settings, peers.size)
     checkpoint = resumed.read_checkpoint() if resumed else None
 
     # Local data is saved by its absolute path, and a data set by its name.
@@ -97,6 +97,17 @@ def set_up(settings: Settings, resumed: RunFolder | None, peers: Peers, observer
             )
     _agree(peers, settings, corpus, trainer)
     return Setup(settings, corpus, trainer, checkpoint.totals if checkpoint else Totals(), prompt)
+
+
+def _check_memory(settings: Settings, processes: int) -> None:
+    recipe, options = settings.recipe, settings.options
+    rows, micro_batches = -(-recipe.batch_size // processes), options.grad_accumulation_steps
+    work = Workload(
+        "train", recipe.seq_len, rows, options.dtype, recipe.optimizer, options.grad_checkpoint, micro_batches
+    )
+    advice = "--batch-size (--grad-accumulation-steps makes up for it) or --seq-len"
+    advice += "" if options.grad_checkpoint else ", or add --grad-checkpoint"
+    check_memory(settings.model, work, advice)
 
 
 def _agree(peers: Peers, settings: Settings, corpus: Corpus, trainer: Trainer) -> None:

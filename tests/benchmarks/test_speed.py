@@ -67,7 +67,7 @@ def test_the_kernels_save_launches_and_bytes(mode):
 
 @pytest.mark.parametrize("size", settings.GPU.sizes)
 def test_the_baseline_has_as_many_parameters(size):
-    baseline, ours = map(models.parameters, models.matched_pair(size))
+    baseline, ours = map(models.parameters_of, models.matched_pair(size))
     assert baseline == pytest.approx(ours, rel=0.02)
 
 

@@ -1,18 +1,15 @@
-import gc
 import json
 from pathlib import Path
 
-import mlx.core as mx
 import pytest
 
 from mlx_triple import ARCHITECTURES, SIZES, UserError
 from mlx_triple.cli.train_options import setting_parameters
 from mlx_triple.models.config import make_config
-from mlx_triple.training import memory
 from mlx_triple.training.config_file import read_config_file
 from mlx_triple.training.recipe import make_recipe
 from mlx_triple.training.settings import SECTION_OF, Settings, merge, new_settings
-from tests.training.support import SHAPE, flags, make_trainer
+from tests.training.support import flags
 
 FILES = {
     "a.yaml": "size: small\nlearning-rate: 3e-5\nbatch_size: 7\nrouting: off\npack: false\n",
@@ -68,16 +65,6 @@ def test_settings_survive_json_and_any_table_covers_the_length(arch):
         settings = new_settings(merge({}, {"arch": arch, "size": size, "seq_len": 777}))
         assert settings.model.max_positions in (None, 777)
         assert Settings.from_dict(json.loads(json.dumps(settings.to_dict()))) == settings
-
-
-def test_the_memory_estimate_is_below_the_real_peak_and_not_far_below():
-    settings = new_settings({"arch": "transformer", **SHAPE, "batch_size": 4, "seq_len": 8})
-    gc.collect()
-    mx.synchronize()
-    before = mx.get_active_memory()
-    mx.reset_peak_memory()
-    list(make_trainer().run(until=2))
-    assert 0.2 < max(memory.estimate(settings)) / (mx.get_peak_memory() - before) < 1
 
 
 def test_a_run_that_starts_from_another_takes_the_recipe_of_its_size():
