@@ -11,6 +11,11 @@ from mlx_triple.errors import UserError
 from .commands import doctor, eval, generate, info, plot, profile, recall, serve, tokenizer, train, trie
 from .common import ConsoleHandler, console
 
+WATCHDOG_ADVICE = (
+    "macOS stopped GPU work that held up the display. Use a smaller --batch-size or --seq-len, let the "
+    "display sleep, or set AGX_RELAX_CDM_CTXSTORE_TIMEOUT=1. A training run goes on with --resume."
+)
+
 app = typer.Typer(
     help="Train, profile and sample small recurrent language models.",
     no_args_is_help=True,
@@ -48,4 +53,9 @@ def main(args: list[str] | None = None) -> None:
         app(args, prog_name="mlx-triple")
     except (UserError, OSError) as error:
         console.print(f"error: {error}")
+        sys.exit(1)
+    except RuntimeError as error:
+        if "Impacting Interactivity" not in str(error):
+            raise
+        console.print(f"error: {error}\n{WATCHDOG_ADVICE}")
         sys.exit(1)

@@ -10,6 +10,7 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from mlx_triple import ops
 from mlx_triple.generation.streaming import printable
 from mlx_triple.training.events import Observer, Start
 
@@ -66,7 +67,7 @@ class TrainingDisplay(Observer):
         resumed = f", resuming at step {start.step:,}" if start.step else ""
         text = "" if start.settings.data.data else " of Python's reference (--data gives your own)"
         console.print(
-            f"Model  {start.settings.model.arch}, {start.parameters:,} parameters, {start.backend} backend\n"
+            f"Model  {start.settings.model.arch}, {start.parameters:,} parameters\n"
             f"Data   {start.train_tokens:,} training and {start.val_tokens:,} validation tokens{text}\n"
             f"Steps  {recipe.iters:,}{batch}, {recipe.optimizer} at {recipe.learning_rate:g}{processes}\n"
             f"Run    {printable(str(start.out))}{resumed}"
@@ -82,7 +83,9 @@ class TrainingDisplay(Observer):
         else:
             # Wall time since the first step counts validation and saving, and leaves compilation out.
             left = (iters - step) * (now - self._first[1]) / (step - self._first[0])
-            status += f"  {tokens_per_second:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
+            status += (
+                f"  {tokens_per_second:,.0f} tokens/s  {timedelta(seconds=round(left))} left  {ops.backend()}"
+            )
         self._show(step, iters, status)
 
     def validating(self, tokens: int) -> None:

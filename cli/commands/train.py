@@ -60,11 +60,13 @@ def _show_stop(summary: "Summary", as_json: bool) -> None:
 def _show_result(summary: "Summary", start: "Start", as_json: bool) -> None:
     from mlx_triple import runs
     from mlx_triple.training.folder import BEST
-    from mlx_triple.training.samples import sample
+    from mlx_triple.training.validation import sample
 
     from ..train_progress import show_sample
 
-    speed = f"{summary.seconds:,.0f} s of training, {summary.tokens_per_second or 0:,.0f} tokens/s"
+    speed = (
+        f"{summary.seconds:,.0f} s, {summary.tokens_per_second or 0:,.0f} tokens/s, {summary.backend} backend"
+    )
     bits = "" if summary.val_bits_per_byte is None else f"{summary.val_bits_per_byte:.3f} bits/byte, "
     console.print(f"Finished step {summary.step:,} ({speed}).\nValidation: {bits}loss {summary.val_loss:.3f}")
     if summary.best_step not in (None, summary.step):

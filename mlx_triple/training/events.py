@@ -14,7 +14,6 @@ class Start(NamedTuple):
     settings: Settings
     step: int
     parameters: int
-    backend: str
     train_tokens: int
     val_tokens: int
     processes: int

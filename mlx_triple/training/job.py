@@ -13,9 +13,8 @@ from ..models.cost import count_parameters
 from .config_file import read_config_file
 from .events import Interrupted, Observer, Start, Summary
 from .folder import DEFAULT_PARENT, RunFolder, SaveError, check_writable
-from .guards import StopRequest, stay_awake
 from .loop import DivergenceError, StepResult, Trainer
-from .peers import Peers
+from .process import Peers, StopRequest, stay_awake
 from .recorder import Recorder
 from .settings import Settings, merge, resumed_settings
 from .setup import Setup, set_up, settings_of_new_run
@@ -101,9 +100,7 @@ def _begin(folder: RunFolder, setup: Setup, peers: Peers, observer: Observer, st
     recorder = Recorder(folder, setup, observer, stop)
     sizes = len(corpus.train), len(corpus.val)
     parameters = count_parameters(trainer.model)
-    observer.started(
-        Start(folder.path, settings, trainer.step, parameters, ops.backend(), *sizes, peers.size, prompt)
-    )
+    observer.started(Start(folder.path, settings, trainer.step, parameters, *sizes, peers.size, prompt))
     return recorder
 
 

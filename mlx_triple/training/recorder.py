@@ -1,34 +1,26 @@
 """What happens between steps: saving, validating, logging and sampling."""
 
-import itertools
 import logging
 import math
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from ..data.batches import Batch, eval_batches
 from ..errors import UserError
-from ..evaluation import Metrics, evaluate
 from .events import Observer
 from .folder import PLOT, RunFolder
-from .guards import StopRequest
 from .loop import DivergenceError, StepResult
 from .metrics import MetricsLog, Row, Tracker, plot_runs
-from .samples import sample
+from .process import StopRequest
 from .setup import Setup
+from .validation import CutShort, Validator, sample
 
 SECONDS_BETWEEN_PLOTS = 120
 
 logger = logging.getLogger(__name__)
-
-
-class _CutShort(Exception):
-    """A signal came during validation."""
 
 
 class Recorder:
@@ -39,6 +31,7 @@ class Recorder:
         self.folder, self.trainer, self.totals = folder, trainer, totals
         self.observer, self.stop = observer, stop
         self.recipe, self.options = settings.recipe, settings.options
+        self.validator = Validator(trainer, self.corpus.val, self.options.val_batches, observer, stop)
         self.first_step = trainer.step
         self.best = folder.read_best()
         self._saved_at = self._plotted_at = time.monotonic()
@@ -70,8 +63,7 @@ class Recorder:
         if not mx.stack([mx.isfinite(array).all() for array in arrays.values()]).all():
             raise DivergenceError("a weight", self.trainer.step, self.recipe)
         if self.trainer.step:
-            window = next(eval_batches(self.corpus.val, 1, self.recipe.seq_len))
-            self._evaluate(iter([window._replace(weights=window.weights + 1)]))
+            self.validator.check_finite()
         self.folder.save(self.trainer, self.corpus, self.totals)
         self._saved_at = time.monotonic()
 
@@ -84,7 +76,7 @@ class Recorder:
         if written or not (validate or self._due(self.options.steps_per_report)):
             return
         row = dict(last) if last["step"] == step else self._training_row()
-        with suppress(_CutShort):
+        with suppress(CutShort):
             self._write(row | self._validation_row(final) if validate else row)
 
     def plot(self) -> None:
@@ -121,10 +113,8 @@ class Recorder:
         }
 
     def _validation_row(self, final: bool) -> Row:
-        """Every validation scores the same sample, so that they compare. The last also scores everything."""
         row: dict[str, Any] = {}
-        part = self._score_part()
-        if part:
+        if part := self.validator.score_sample():
             row |= {"val_loss": part.loss, "val_bits_per_byte": part.bits_per_byte}
             if part.loss < self.best.get("val_loss", math.inf):
                 self.best = {"step": self.trainer.step, "val_loss": part.loss}
@@ -132,29 +122,6 @@ class Recorder:
                     self.trainer.model, self.corpus.tokenizer, self.recipe.seq_len, **self.best
                 )
         if final:
-            more = any(itertools.islice(self._batches(None), self.options.val_batches, None))
-            whole = part if part and not more else self._evaluate(self._batches(None))
+            whole = self.validator.score_all(part)
             row |= {"full_val_loss": whole.loss, "full_val_bits_per_byte": whole.bits_per_byte}
         return row
-
-    def _score_part(self) -> Metrics | None:
-        """None if the sample holds nothing but masked prompts."""
-        limit = self.options.val_batches
-        scores = any(batch.weights.any() for batch in self._batches(limit))
-        return self._evaluate(self._batches(limit)) if scores else None
-
-    def _batches(self, limit: int | None) -> Iterator[Batch]:
-        tokens = 0
-        for batch in eval_batches(self.corpus.val, self.recipe.batch_size, self.recipe.seq_len, limit):
-            if self.stop.signal:
-                raise _CutShort
-            if limit is None:
-                self.observer.validating(tokens)
-            tokens += int(batch.weights.sum())
-            yield batch
-
-    def _evaluate(self, batches: Iterator[Batch]) -> Metrics:
-        metrics = evaluate(self.trainer.model, batches, self.corpus.val.byte_lengths)
-        if not math.isfinite(metrics.loss):
-            raise DivergenceError("the validation loss", self.trainer.step, self.recipe)
-        return metrics

@@ -17,10 +17,10 @@ from .events import Observer, Totals
 from .folder import RunFolder
 from .loop import Trainer
 from .metrics import check_trackers
-from .peers import Peers
 from .plan import plan_steps
-from .samples import choose_prompt
+from .process import Peers
 from .settings import Settings, new_settings
+from .validation import choose_prompt
 
 
 class Setup(NamedTuple):

@@ -11,6 +11,7 @@ import mlx_triple
 from mlx_triple.training.batch import Batch, Step
 from mlx_triple.training.events import Observer
 from mlx_triple.training.loop import Trainer
+from mlx_triple.training.optimizers import UPDATE_RMS
 from mlx_triple.training.recipe import Recipe
 
 SHAPE = {"d_model": 16, "layers": 1, "heads": 2, "state_dim": 4}
@@ -69,7 +70,9 @@ def assert_close(got, expected, tolerance=1e-5):
 
 
 TEXT = Path(__file__).parent.parent / "fixtures" / "text.txt"
-TINY = {"arch": "transformer", **SHAPE, "batch_size": 4, "seq_len": TIME, "learning_rate": 1e-2, "data": TEXT}
+RATE = 1e-2
+TINY = {"arch": "triple", **SHAPE, "batch_size": 4, "seq_len": TIME, "learning_rate": RATE, "data": TEXT}
+TINY |= {"schedule": "constant", "warmup": 0}
 
 
 def flags(**settings):
@@ -83,7 +86,9 @@ def weights(folder):
 
 
 def assert_same_weights(folder, other):
-    assert_close(weights(folder), weights(other), 0 if ON_CPU else 1e-2)
+    """Equal on a CPU. A GPU sums in any order, so it may differ by a twentieth of one update."""
+    difference = weights(folder).astype(np.float64) - weights(other)
+    assert np.sqrt(np.mean(difference**2)) <= (0 if ON_CPU else UPDATE_RMS * RATE / 20)
 
 
 def untimed_rows(folder):

@@ -12,10 +12,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mlx_triple import runs
+from mlx_triple import ops, runs
 from mlx_triple.training import loop
 from mlx_triple.training.job import train
-from tests.training.support import TEXT, TINY, assert_close, flags, refusal, untimed_rows, weights
+from tests.training.support import (
+    TEXT,
+    TINY,
+    assert_close,
+    assert_same_weights,
+    flags,
+    refusal,
+    untimed_rows,
+    weights,
+)
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -73,6 +82,29 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(cli, monkeypatch):
     assert all(word in result.err for word in ("━", "step 3/3  loss", "tokens/s  0:00:00 left"))
 
 
+def test_no_backend_is_named_that_a_fallback_then_contradicts(cli, monkeypatch):
+    gradients = loop._gradients
+
+    def fall_back(*args):
+        monkeypatch.setattr(ops, "backend", lambda: "plain")
+        return gradients(*args)
+
+    monkeypatch.setattr(ops, "backend", lambda: "metal")
+    monkeypatch.setattr(loop, "_gradients", fall_back)
+    result = cli("train", *flags(iters=2), "--json")
+    assert result.json["backend"] == "plain" and "plain backend" in result.err and "metal" not in result.err
+
+
+def test_a_kill_by_the_gpu_watchdog_gets_advice_in_any_command(cli, finished, monkeypatch):
+    def killed(*_):
+        raise RuntimeError("[METAL] Command buffer execution failed: Impacting Interactivity (0000000e)")
+
+    monkeypatch.setattr(loop, "_gradients", killed)
+    assert "smaller --batch-size" in refusal(cli("train", "--out=run", *flags(iters=2)))
+    monkeypatch.setattr(runs, "set_weights", killed)
+    assert "held up the display" in refusal(cli("generate", finished))
+
+
 @pytest.mark.parametrize(
     "settings, cause",
     [
@@ -85,12 +117,12 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(cli, monkeypatch):
         ({"dtype": "float16"}, "dtype"),
         ({"seed": -1}, "seed"),
         ({"iters": 5, "epochs": 1}, "--iters and --epochs"),
-        ({"max_positions": 4}, "position table"),
+        ({"arch": "transformer", "max_positions": 4}, "position table"),
         ({"tokenizer": "missing.model"}, "no tokenizer"),
         ({"init_from": "nowhere"}, "not a run"),
         ({"config": "missing.yaml"}, "missing.yaml"),
         ({"report_to": "diary"}, "report_to"),
-        ({"sample_prompt": "x" * 200}, "position table"),
+        ({"arch": "transformer", "sample_prompt": "x" * 200}, "position table"),
         ({"arch": "triple-latent", "routing": "per-leaf"}, "keys and values"),
         ({"objective": "trie", "grad_accumulation_steps": 2}, "does not apply"),
         ({"batch_size": 10**10}, "Reduce --batch-size"),
@@ -124,7 +156,7 @@ def test_rows_of_300_lengths_are_traced_once(monkeypatch):
     Path("rows.jsonl").write_text("".join(json.dumps({"text": "a" * n}) + "\n" for n in range(1, 301)))
     traces, gradients = [], loop._gradients
     monkeypatch.setattr(loop, "_gradients", lambda *args: traces.append(1) or gradients(*args))
-    settings = {"data": "rows.jsonl", "seq_len": 304, "batch_size": 1, "heads": 1}
+    settings = {"data": "rows.jsonl", "seq_len": 304, "batch_size": 1, "arch": "transformer"}
     summary = train("run", pack=False, iters=20, **TINY | settings)
     assert (summary.step, len(traces)) == (20, 1)
     assert runs.model_config("run").max_positions == 304
@@ -143,13 +175,14 @@ def test_starting_from_another_run(cli, finished):
     assert (result["step"], result["resumed_from"]) == (1, 0)
     assert_close(weights("tuned"), weights(finished), 1e-6)
     assert "--d-model is 16, not 32" in refusal(cli("train", "--init-from", finished, "--d-model=32"))
-    assert "position table" in refusal(cli("train", "--init-from", finished, "--seq-len=500"))
+    with_table = TEXT.parent / "checkpoints" / "format-1-gated-hybrid"
+    assert "position table" in refusal(cli("train", "--init-from", with_table, "--seq-len=500"))
 
 
 def test_the_seed_decides_the_run():
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         train(name, iters=1, seed=seed, **TINY)
-    assert_close(weights("a"), weights("b"), 1e-2)
+    assert_same_weights("a", "b")
     assert np.abs(weights("a") - weights("c")).max() > 0.05
 
 

@@ -60,7 +60,7 @@ def first_moments(folder):
 def test_one_batch_two_micro_batches_and_two_processes_give_the_same_updates(tmp_path, no_plots):
     rows = tmp_path / "rows.jsonl"
     rows.write_text("".join(json.dumps({"text": "abcdefg"[: 1 + row * 5 % 7]}) + "\n" for row in range(60)))
-    settings = {"data": rows, "dropout": 0.0, "iters": 2, "learning_rate": 1e-4, "steps_per_report": 1}
+    settings = {"data": rows, "optimizer": "adamw", "iters": 2, "learning_rate": 1e-4, "steps_per_report": 1}
     whole, halves, shared = (tmp_path / name for name in ("whole", "halves", "shared"))
     train(whole, **TINY | settings, pack=False)
     train(halves, **TINY | settings | {"batch_size": 2}, grad_accumulation_steps=2, pack=False)

@@ -23,7 +23,6 @@ from tests.training.support import TINY, AtStep, assert_same_weights, untimed_ro
 KILLS = 50
 SETTINGS = {
     **TINY,
-    "arch": "gated-hybrid",
     "dropout": 0.1,
     "iters": 24,
     "schedule": "cosine",

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from mlx_triple import UserError, runs
-from mlx_triple.training import guards, recipe, recorder
+from mlx_triple.training import process, recipe, recorder
 from mlx_triple.training.events import Interrupted, Observer
 from mlx_triple.training.job import train
 from tests.training.support import (
@@ -73,15 +73,15 @@ def test_the_command_saves_when_its_terminal_goes_and_locks_its_folder_until_the
         "--out=run",
         *flags(iters=10**9, steps_per_eval=5),
     ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
         try:
-            assert any("validation loss" in line for line in process.stderr)
+            assert any("validation loss" in line for line in child.stderr)
             assert "another process" in refusal(cli("train", "--out=run", "--resume"))
-            process.stderr.close()
-            process.send_signal(signal.SIGTERM)
-            assert process.wait(60) != 0
+            child.stderr.close()
+            child.send_signal(signal.SIGTERM)
+            assert child.wait(60) != 0
         finally:
-            process.kill()
+            child.kill()
     assert saved_step(tmp_path / "run") >= 5
 
 
@@ -110,11 +110,14 @@ def test_time_alone_causes_a_save(tmp_path):
     assert seen == [2]
 
 
-@pytest.mark.parametrize("settings", [{"optimizer": "muon"}, {"objective": "trie", "optimizer": "rmsprop"}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"optimizer": "adamw", "arch": "gated-hybrid"}, {"objective": "trie", "optimizer": "rmsprop"}],
+)
 def test_other_optimizers_and_objectives_resume_exactly(settings, tmp_path):
-    train("unbroken", iters=4, **TINY, **settings)
+    train("unbroken", iters=4, **TINY | settings)
     with pytest.raises(Interrupted):
-        train("broken", iters=4, observer=stop_at(2), **TINY, **settings)
+        train("broken", iters=4, observer=stop_at(2), **TINY | settings)
     train("broken", resume=True)
     assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
 
@@ -135,7 +138,7 @@ def test_resuming_a_finished_run_reports_it_and_changes_nothing(cli, run):
 
 
 def test_new_defaults_do_not_reach_an_old_run(monkeypatch, tmp_path):
-    settings = {**TINY, "size": "tiny", "iters": 4, "optimizer": "adamw"}
+    settings = {**TINY, "size": "tiny", "iters": 4}
     train("unbroken", **settings)
     with pytest.raises(Interrupted):
         train("broken", observer=stop_at(1), **settings)
@@ -231,7 +234,7 @@ def test_a_mac_is_kept_awake_for_as_long_as_the_run_lasts(tmp_path, monkeypatch)
     program.write_text('#!/bin/sh\necho "$$ $*" > told\nexec sleep 600\n')
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(guards, "sys", type("sys", (), {"platform": "darwin"}))
+    monkeypatch.setattr(process, "sys", type("sys", (), {"platform": "darwin"}))
     words = []
 
     class Listen(Observer):

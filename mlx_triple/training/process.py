@@ -1,5 +1,6 @@
-"""What keeps a long run alive, and lets it end tidily."""
+"""The process that a run lives in: its signals, the machine's sleep, and its peers under `mlx.launch`."""
 
+import json
 import os
 import shutil
 import signal
@@ -8,6 +9,11 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_map
 
 
 class StopRequest:
@@ -47,3 +53,37 @@ def stay_awake() -> Iterator[None]:
             yield
         finally:
             child.terminate()
+
+
+class Peers:
+    """The first process owns the run folder, and tells the others what is in it.
+
+    Every method is collective: all processes call it, in the same order. Alone, each is free.
+    """
+
+    def __init__(self) -> None:
+        self.group = mx.distributed.init()
+        self.rank, self.size = self.group.rank(), self.group.size()
+        self.leads = self.rank == 0
+
+    def arrays_of_lead(self, tree: Any) -> Any:
+        """The first process's arrays, in place of this one's of the same shapes."""
+        if self.size == 1:
+            return tree
+        own = tree if self.leads else tree_map(mx.zeros_like, tree)
+        shared = tree_map(lambda array: mx.distributed.all_sum(array, group=self.group), own)
+        mx.eval(shared)
+        return shared
+
+    def value_of_lead(self, value: Any) -> Any:
+        """The first process's `value`, which JSON must be able to hold."""
+        if self.size == 1:
+            return value
+        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        length = int(self.arrays_of_lead(mx.array([len(text)])).item())
+        return json.loads(np.array(self.arrays_of_lead(mx.array(np.resize(text, length)))).tobytes())
+
+    def largest(self, number: int) -> int:
+        if self.size == 1:
+            return number
+        return int(mx.distributed.all_gather(mx.array([number]), group=self.group).max())
