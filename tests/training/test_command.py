@@ -66,7 +66,7 @@ def test_training_on_bytes_imports_neither_transformers_nor_mlx_lm(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "mlx_triple.cli", "train", "--out=run", "--json"]
     done = subprocess.run([*command, *flags(iters=1)], capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "mlx.core" in imported and not imported & {"transformers", "mlx_lm"}
+    assert "mlx.nn" in imported and not imported & {"transformers", "mlx_lm"}
     assert (tmp_path / "run" / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 

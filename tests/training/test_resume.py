@@ -215,13 +215,13 @@ def test_a_huge_learning_rate_stops_the_run_and_leaves_a_sound_checkpoint(cli, s
 
 
 def test_the_best_model_is_kept_when_validation_worsens(cli, tmp_path):
-    (tmp_path / "other.txt").write_text("0123456789" * 9)
-    train("run", iters=10, steps_per_eval=2, val_data="other.txt", **TINY)
-    summary = train("run", resume=True, iters=14)
+    (tmp_path / "other.txt").write_text("0123456789+*/<=>@#$%&()[]^_{|}~")
+    train("run", iters=30, steps_per_eval=2, val_data="other.txt", **TINY)
+    summary = train("run", resume=True, iters=34)
     best = min(
         (row for row in untimed_rows(tmp_path / "run") if "val_loss" in row), key=lambda row: row["val_loss"]
     )
-    assert summary.best_step == best["step"] < 10
+    assert summary.best_step == best["step"] < 30
     assert cli("eval", "run/best", "--data=other.txt", "--json").json["loss"] == pytest.approx(
         best["val_loss"], rel=1e-5
     )
