@@ -1,19 +1,22 @@
 """Each command from start to exit, on a small and a large input."""
 
+import functools
 import os
 import shlex
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
 
-from .settings import Settings, progress
+from .settings import Rank, Settings, Task
 
 # {text} is an input file, {run} a trained run and {out} a new folder.
 COMMANDS = (
@@ -37,6 +40,7 @@ INPUTS = {
     "tokenizer": (20_000, 0.1),
     "trie": (20_000, 0.1),
 }
+REPEAT_SECONDS = 5  # a command is not run again once it has taken this long in all
 
 
 def write_text(path: Path, size: int) -> None:
@@ -49,8 +53,12 @@ def write_text(path: Path, size: int) -> None:
             file.write(lines[: size - file.tell()])
 
 
-def _seconds(template: str, folder: Path, **paths: Path) -> float:
-    paths = {"run": folder / "run", "out": Path(tempfile.mkdtemp(dir=folder)) / "out", **paths}
+def _seconds(template: str, folder: Path) -> float:
+    paths = {
+        "run": folder / "run",
+        "out": Path(tempfile.mkdtemp(dir=folder)) / "out",
+        "text": folder / "input.txt",
+    }
     command = [
         sys.executable,
         "-m",
@@ -65,32 +73,34 @@ def _seconds(template: str, folder: Path, **paths: Path) -> float:
     return time.perf_counter() - started
 
 
-def run(settings: Settings) -> dict[str, Any]:
-    sizes: dict[str, list[int | None]] = {
-        name: [small, int(share * settings.large_input_bytes)] for name, (small, share) in INPUTS.items()
+def tasks(settings: Settings) -> Iterator[Task]:
+    workspace = functools.cache(_workspace)
+    for template in COMMANDS:
+        small, share = INPUTS.get(template.split()[0], (None, 0))
+        for size in (small, int(share * settings.large_input_bytes)) if small else (None,):
+            label = template + (f", {size:,} bytes" if size else "")
+            yield Task(Rank.COMMANDS, label, functools.partial(_measure, template, size, settings, workspace))
+
+
+def _workspace() -> tempfile.TemporaryDirectory[str]:
+    """A folder with a trained run, which lasts as long as this object."""
+    folder = tempfile.TemporaryDirectory()
+    _seconds("train --out {run} --size tiny --iters 1", Path(folder.name))
+    return folder
+
+
+def _measure(template: str, size: int | None, settings: Settings, workspace: Any) -> dict[str, list[Any]]:
+    folder = Path(workspace().name)
+    write_text(folder / "input.txt", size or 0)
+    shutil.rmtree(folder / "cache", ignore_errors=True)
+    times: list[float] = []
+    while len(times) < settings.command_repeats and sum(times) < REPEAT_SECONDS:
+        times.append(_seconds(template, folder))
+    row = {
+        "command": template.format(text="FILE", out="DIR", run="RUN"),
+        "input_bytes": size,
+        "first_seconds": times[0],
+        "median_seconds": statistics.median(times),
+        "spread": (max(times) - min(times)) / statistics.median(times) if times[1:] else None,
     }
-    cases = [(template, size) for template in COMMANDS for size in sizes.get(template.split()[0], [None])]
-    seconds: dict[tuple[str, int | None], list[float]] = {case: [] for case in cases}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        texts = {size: folder / f"{size}.txt" for _, size in cases if size}
-        for length, path in texts.items():
-            write_text(path, length)
-        _seconds("train --out {run} --size tiny --iters 1", folder)
-        for _ in range(settings.command_repeats):
-            for template, size in seconds:
-                progress(f"commands: {template}" + (f", {size:,} bytes" if size else ""))
-                seconds[template, size].append(
-                    _seconds(template, folder, **({"text": texts[size]} if size else {}))
-                )
-    rows = [
-        {
-            "command": template.format(text="FILE", out="DIR", run="RUN"),
-            "input_bytes": size,
-            "first_seconds": times[0],
-            "median_seconds": statistics.median(times),
-            "spread": (max(times) - min(times)) / statistics.median(times),
-        }
-        for (template, size), times in seconds.items()
-    ]
-    return {"repeats": settings.command_repeats, "rows": rows}
+    return {"rows": [row]}

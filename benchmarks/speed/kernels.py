@@ -1,4 +1,4 @@
-"""Each kernel against the compiled plain path, flash-linear-attention and the memory-bandwidth floor."""
+"""Each kernel against the compiled plain path, its outside peers and the memory-bandwidth floor."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -13,10 +13,11 @@ from mlx_triple.support.timing import Contender, Job, evaluating, interleave
 from mlx_triple.training.loop import DTYPES
 
 from . import peer
-from .settings import Settings, progress
+from .settings import Rank, Settings, Task
 
 BYTE_KEYS = 259
 SLOTS = 8
+RIVAL = "gated_delta_update"
 
 
 class Case(NamedTuple):
@@ -40,6 +41,21 @@ def scan_case(op: str, batch: int, length: int, dtype: mx.Dtype, heads: int, siz
         return getattr(ops, op)(x, gate_bias)[0]
 
     return Case(op, f"H {heads}, S {size}", batch, length, inputs, call, size)
+
+
+def rival_case(batch: int, length: int, dtype: mx.Dtype, heads: int = 16, size: int = 128) -> Case:
+    """MLX's gated delta rule in the smallest shape that Metal fuses, with about a head for each sequence."""
+    shape = (max(1, batch // heads), length, heads)
+
+    def inputs() -> list[mx.array]:
+        q, k, v = (normal((*shape, size), seed, dtype) for seed in range(3))
+        gates = [mx.sigmoid(normal(shape, seed, dtype)) for seed in (3, 4)]
+        return [q, k / mx.linalg.norm(k, axis=-1, keepdims=True), v, *gates]
+
+    def call(*arrays: mx.array) -> mx.array:
+        return mx.fast.gated_delta_update(*arrays)[0]
+
+    return Case(RIVAL, f"H {heads}, D {size}", shape[0], length, inputs, call)
 
 
 def retrieval_case(
@@ -76,6 +92,8 @@ def cases(settings: Settings) -> Iterator[Case]:
         batch = settings.batch_size(length)
         yield scan_case("triple_scan", batch, length, dtype, 4, 16)
         yield scan_case("triple_scan", batch, length, dtype, 6, 32)
+        if mx.metal.is_available():
+            yield rival_case(batch, length, dtype)
         yield scan_case("slot_scan", batch, length, dtype, 4, 16)
         yield retrieval_case(batch, length, dtype, BYTE_KEYS)
     awkward = [
@@ -123,27 +141,35 @@ def _floor_job(case: Case, backward: bool) -> Job:
     return evaluating(mx.negative, data)
 
 
-def run(settings: Settings) -> dict[str, Any]:
-    rows, notes = [], set()
+def tasks(settings: Settings) -> Iterator[Task]:
     for case in cases(settings):
-        for backward in (False, True):
-            progress(f"kernels: {case.op}, {case.shape}, {case.batch} x {case.length}")
-            builders = {
-                "plain": functools.partial(make_job, case, "plain", backward),
-                "floor": functools.partial(_floor_job, case, backward),
-            }
-            if launch.platform():
-                builders["kernel"] = functools.partial(make_job, case, "auto", backward)
-            if case.op == "triple_scan":
-                builders["peer"] = functools.partial(peer.make_job, case.inputs, case.call, backward)
-            contenders = {}
-            for name, build in builders.items():
-                try:
-                    contenders[name] = Contender(build)
-                except (KernelUnavailable, peer.PeerUnavailable) as reason:
-                    notes.add(str(reason))
-            timings = interleave(list(contenders.values()), settings.repeats)
-            row = {name: value for name, value in case._asdict().items() if not callable(value)}
-            row |= {name: timing._asdict() for name, timing in zip(contenders, timings, strict=True)}
-            rows.append({**row, "backward": backward})
-    return {"dtype": settings.dtype, "repeats": settings.repeats, "rows": rows, "notes": sorted(notes)}
+        rank = Rank.DETAIL
+        if case.length in (512, 4096):
+            rank = Rank.HEADLINE if case.op in ("triple_scan", RIVAL) else Rank.TARGET
+        label = f"{case.op}, {case.shape}, {case.batch} x {case.length}"
+        yield Task(rank, label, functools.partial(_measure, case, settings))
+
+
+def _measure(case: Case, settings: Settings) -> dict[str, list[Any]]:
+    rows, notes = [], []
+    for backward in (False, True):
+        builders = {"floor": functools.partial(_floor_job, case, backward)}
+        if case.op != RIVAL:
+            builders["plain"] = functools.partial(make_job, case, "plain", backward)
+        if launch.platform():
+            builders["kernel"] = functools.partial(
+                make_job, case, None if case.op == RIVAL else "auto", backward
+            )
+        if case.op == "triple_scan":
+            builders["peer"] = functools.partial(peer.make_job, case.inputs, case.call, backward)
+        contenders = {}
+        for name, build in builders.items():
+            try:
+                contenders[name] = Contender(build)
+            except (KernelUnavailable, peer.PeerUnavailable) as reason:
+                notes.append(str(reason))
+        timings = interleave(list(contenders.values()), settings.repeats)
+        row = {name: value for name, value in case._asdict().items() if not callable(value)}
+        row |= {name: timing._asdict() for name, timing in zip(contenders, timings, strict=True)}
+        rows.append({**row, "dtype": settings.dtype, "backward": backward})
+    return {"rows": rows, "notes": list(dict.fromkeys(notes))}

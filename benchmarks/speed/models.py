@@ -1,30 +1,32 @@
 """Whole models against the Transformers, at equal parameters, type and compilation."""
 
 import dataclasses
+import functools
 import math
-import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from mlx_triple import UserError, profiling
 from mlx_triple.models.config import ModelConfig, make_config
 from mlx_triple.models.cost import match_parameters, parameters_of
-from mlx_triple.models.memory import Workload, check_memory
+from mlx_triple.models.memory import Workload, available_memory, estimate
 from mlx_triple.profiling import tokens_in
 
-from .settings import Settings, on_gpu, progress
+from .settings import Rank, Settings, Task, on_gpu
 
 BASELINE = "transformer-modern"
 PAPER_ARCHS = ("transformer", "triple-hybrid", "gated-hybrid")
 PAPER_LENGTHS = (64, 128, 256, 512)
 CPU_TARGET_LENGTH = 2048
+GPU_TARGETS = {512: 1, 4096: 2, 16384: 4}  # at each length, the ratio to the baseline
+GPU_DECODE_LENGTH = 8192
 
 
 class Case(NamedTuple):
     group: str
     configs: tuple[ModelConfig, ...]  # the baseline comes first
     workload: Workload
-    needed: bool = False  # a target rests on it, so it is skipped only for memory
+    rank: Rank
 
 
 def matched_pair(size: str, **overrides: Any) -> tuple[ModelConfig, ModelConfig]:
@@ -36,7 +38,7 @@ def matched_pair(size: str, **overrides: Any) -> tuple[ModelConfig, ModelConfig]
 def paper_cases(settings: Settings) -> Iterator[Case]:
     configs = tuple(make_config(arch, state_dim=8) for arch in PAPER_ARCHS)
     for length in PAPER_LENGTHS[: 1 if settings.quick else None]:
-        yield Case("paper", configs, Workload("forward", length, 8), needed=True)
+        yield Case("paper", configs, Workload("forward", length, 8), Rank.CHEAP)
 
 
 def awkward_cases(settings: Settings) -> Iterator[Case]:
@@ -48,7 +50,7 @@ def awkward_cases(settings: Settings) -> Iterator[Case]:
     for name, (overrides, batch, length) in shapes.items():
         for mode in profiling.MODES[: 1 if settings.quick else None]:
             workload = Workload(mode, 37 if settings.quick else length, batch, settings.dtype)
-            yield Case(name, matched_pair("tiny", **overrides), workload, needed=True)
+            yield Case(name, matched_pair("tiny", **overrides), workload, Rank.DETAIL)
 
 
 def grid_cases(settings: Settings) -> Iterator[Case]:
@@ -57,11 +59,20 @@ def grid_cases(settings: Settings) -> Iterator[Case]:
         for length in settings.lengths:
             for mode in profiling.MODES:
                 batch = settings.decode_batch if mode == "decode" else settings.batch_size(length)
-                if on_gpu():
-                    needed = size in ("small", "base")
-                else:
-                    needed = size in ("tiny", "small") and length == CPU_TARGET_LENGTH and mode != "decode"
-                yield Case(size, pair, Workload(mode, length, batch, settings.dtype), needed)
+                workload = Workload(mode, length, batch, settings.dtype)
+                yield Case(size, pair, workload, _rank(size, mode, length))
+
+
+def _rank(size: str, mode: str, length: int) -> Rank:
+    if not on_gpu():
+        judged = size in ("tiny", "small") and length == CPU_TARGET_LENGTH and mode != "decode"
+    elif mode == "decode":
+        judged = (size, length) == ("base", GPU_DECODE_LENGTH)
+    else:
+        judged = size in ("small", "base") and length in GPU_TARGETS
+    if judged:
+        return Rank.HEADLINE if mode != "forward" else Rank.TARGET
+    return Rank.DETAIL if size == "small" else Rank.GRID
 
 
 class Forecast:
@@ -91,47 +102,39 @@ class Forecast:
         )
 
 
-def run(settings: Settings) -> dict[str, Any]:
-    rows: list[dict[str, Any]] = []
-    skipped: list[dict[str, Any]] = []
+def tasks(settings: Settings) -> Iterator[Task]:
     forecast = Forecast(settings.repeats)
-    deadline = math.inf
+    for cases in (grid_cases, paper_cases, awkward_cases):
+        for case in cases(settings):
+            late = {"skipped": [_skipped(case, config, "time") for config in case.configs]}
+            measure = functools.partial(_measure, case, settings, forecast)
+            yield Task(case.rank, f"{case.group}, {case.workload}", measure, late)
 
-    def skip(case: Case, config: ModelConfig, reason: str) -> None:
-        setting = dataclasses.asdict(case.workload)
-        skipped.append({"group": case.group, "arch": config.arch, **setting, "reason": reason})
 
-    def fits(case: Case, config: ModelConfig) -> bool:
-        expected = forecast.total(config, case.workload)
-        if not case.needed and (expected > settings.case_seconds or time.monotonic() > deadline):
-            skip(case, config, "time")
-            return False
-        try:
-            check_memory(config, case.workload)
-        except UserError:
-            skip(case, config, "memory")
-            return False
-        return True
+def _skipped(case: Case, config: ModelConfig, reason: str) -> dict[str, Any]:
+    return {"group": case.group, "arch": config.arch, **dataclasses.asdict(case.workload), "reason": reason}
 
-    def measure(case: Case, configs: list[ModelConfig]) -> None:
-        workload = case.workload
-        progress(f"models: {case.group}, {workload.mode}, {workload.batch_size} x {workload.seq_len}")
+
+def _measure(case: Case, settings: Settings, forecast: Forecast) -> dict[str, list[Any]]:
+    workload, configs, skipped = case.workload, [], []
+    allowed = min(settings.seconds_left(), settings.case_seconds if case.rank > Rank.CHEAP else math.inf)
+    for config in case.configs:
+        if forecast.total(config, workload) > allowed:
+            skipped.append(_skipped(case, config, "time"))
+        elif max(estimate(config, workload)) > available_memory():
+            skipped.append(_skipped(case, config, "memory"))
+        else:
+            configs.append(config)
+    found: list[profiling.Measurement] = []
+    while configs and not found:
         try:
             found = profiling.compare([(config, workload) for config in configs], settings.repeats)
         except UserError:
             # Attention needs the most memory, so the others get another try without it.
-            skip(case, configs[0], "memory")
-            if configs[1:]:
-                measure(case, configs[1:])
-            return
-        for config, row in zip(configs, found, strict=True):
-            ratio = row.ratio if configs[0] == case.configs[0] else None
-            rows.append({"group": case.group, **dataclasses.asdict(row), "ratio": ratio})
-            forecast.seen.append((config, workload, tokens_in(workload) / row.tokens_per_second))
-
-    for cases in (paper_cases, awkward_cases, grid_cases):
-        deadline = time.monotonic() + settings.grid_seconds
-        for case in cases(settings):
-            if configs := [config for config in case.configs if fits(case, config)]:
-                measure(case, configs)
-    return {"repeats": settings.repeats, "rows": rows, "skipped": skipped}
+            skipped.append(_skipped(case, configs.pop(0), "memory"))
+    rows = []
+    for config, row in zip(configs, found, strict=True):
+        ratio = row.ratio if configs[0] == case.configs[0] else None
+        rows.append({"group": case.group, **dataclasses.asdict(row), "ratio": ratio})
+        forecast.seen.append((config, workload, tokens_in(workload) / row.tokens_per_second))
+    return {"rows": rows, "skipped": skipped}

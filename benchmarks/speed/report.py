@@ -37,13 +37,18 @@ def _megabytes(count: float) -> str:
     return f"{count / 1e6:,.1f}"
 
 
+def _lengths(rows: list[Row], mode: str) -> list[int]:
+    return sorted(row["seq_len"] for row in rows if row["mode"] == mode)
+
+
 def _models(result: Row) -> Iterator[Table]:
     rows, skipped = result["rows"], result["skipped"]
     grid = [row for row in rows + skipped if row["group"] in SIZES]
     lengths = sorted({row["seq_len"] for row in grid})
     lines = [
         [size, mode, *(_speed(find(rows, group=size, mode=mode, arch="triple", seq_len=n)) for n in lengths)]
-        for (size,) in _distinct(grid, "group")
+        for size in SIZES
+        if find(grid, group=size)
         for mode in profiling.MODES
     ]
     yield Table("models", ["Size", "Mode", *(f"{n:,}" for n in lengths)], lines)
@@ -65,7 +70,7 @@ def _models(result: Row) -> Iterator[Table]:
     lines = []
     for group, arch, reason in _distinct(skipped, "group", "arch", "reason"):
         own = [row for row in skipped if (row["group"], row["arch"], row["reason"]) == (group, arch, reason)]
-        by_mode = [" ".join(str(row["seq_len"]) for row in own if row["mode"] == m) for m in profiling.MODES]
+        by_mode = [" ".join(str(n) for n in _lengths(own, m)) for m in profiling.MODES]
         lines.append([group, f"`{arch}`", reason, *(text or ABSENT for text in by_mode)])
     yield Table("skipped", ["Size", "Model", "Short of", *(f"Lengths, {m}" for m in profiling.MODES)], lines)
 
@@ -94,7 +99,7 @@ def _scaling(result: Row) -> Iterator[Table]:
     lines = [[a["group"], a["mode"], _speed(a, False), _speed(b)] for a, b in zip(short, long, strict=True)]
     yield Table("scaling", ["Size", "Mode", *(f"At {rows[0]['seq_len']:,}" for rows in (short, long))], lines)
     lines = []
-    for row in result["memory"]:
+    for row in result.get("memory", ()):
         peak, length = row["peak_memory_bytes"], row["seq_len"]
         lines.append([row["form"], f"{length:,}", _megabytes(peak), f"{peak / length:,.0f}"])
     yield Table("memory", ["Form", "Length", "Peak MB", "Bytes a token"], lines)
@@ -120,7 +125,7 @@ def _commands(result: Row) -> Iterator[Table]:
             f"{row['input_bytes'] / 1000.0:,.0f}" if row["input_bytes"] else ABSENT,
             f"{row['first_seconds']:.2f}",
             f"{row['median_seconds']:.2f}",
-            f"{row['spread']:.0%}",
+            ABSENT if row["spread"] is None else f"{row['spread']:.0%}",
         ]
         for row in result["rows"]
     ]
@@ -139,8 +144,11 @@ _TABLES: dict[str, Callable[[Row], Iterator[Table]]] = {
 def tables(results: Results) -> Iterator[Table]:
     for section, result in results.items():
         yield from _TABLES[section](result)
-    machines = [[name, result["hardware"], f"{result['seconds']:,.0f}"] for name, result in results.items()]
-    yield Table("hardware", ["Section", "Hardware", "Seconds"], machines)
+    machines = [
+        [name, result["hardware"], f"{result['seconds']:,.0f}", f"{result.get('cases_left', 0)}"]
+        for name, result in results.items()
+    ]
+    yield Table("hardware", ["Section", "Hardware", "Seconds", "Cases not reached"], machines)
     lines = [
         [
             target.name,
@@ -161,7 +169,7 @@ def plot_models(result: Row, size: str, path: Path) -> None:
 
 def plot_kernels(result: Row, path: Path) -> None:
     series: dict[str, tuple[list[int], list[float]]] = {}
-    for row in result["rows"]:
+    for row in sorted(result["rows"], key=lambda row: row["length"]):
         for name in ("kernel", "plain", "peer"):
             if row["backward"] and not row["awkward"] and name in row:
                 lengths, speeds = series.setdefault(f"{row['op']}, {row['shape']}, {name}", ([], []))

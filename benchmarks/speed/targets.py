@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .models import BASELINE, CPU_TARGET_LENGTH, PAPER_ARCHS, PAPER_LENGTHS
+from .models import BASELINE, CPU_TARGET_LENGTH, GPU_DECODE_LENGTH, GPU_TARGETS, PAPER_ARCHS, PAPER_LENGTHS
 from .settings import CPU
 
 Results = dict[str, dict[str, Any]]
@@ -38,7 +38,9 @@ def _rows(
 ) -> list[dict[str, Any]]:
     """A section's rows, if it ran in full on that kind of device."""
     result = results.get(section)
-    return result[key] if result and not result["quick"] and device in (None, result["device"]) else []
+    return (
+        result.get(key, []) if result and not result["quick"] and device in (None, result["device"]) else []
+    )
 
 
 def _ratio(top: dict[str, Any] | None, bottom: dict[str, Any] | None, field: str) -> float | None:
@@ -71,12 +73,12 @@ def _model_targets(results: Results) -> Iterator[Target]:
     for arch in PAPER_ARCHS[1:]:
         figures = [find(rows, group="paper", arch=arch, seq_len=n).get("ratio") for n in PAPER_LENGTHS]
         yield Target(f"GPU: `{arch}` against `transformer`, the paper's setting", 1, figures)
-    for length, aim in ((512, 1), (4096, 2), (16384, 4)):
+    for length, aim in GPU_TARGETS.items():
         name = f"GPU: `triple` against `{BASELINE}` at {length:,}, `small` and `base`, forward and train"
         yield Target(name, aim, _against_baseline(rows, ("small", "base"), length))
-    setting = {"group": "base", "mode": "decode", "seq_len": 8192, "batch_size": 32}
+    setting = {"group": "base", "mode": "decode", "seq_len": GPU_DECODE_LENGTH, "batch_size": 32}
     ours, baseline = (find(rows, arch=arch, **setting) for arch in ("triple", BASELINE))
-    name = f"GPU: decoding against `{BASELINE}`, `base`, batch 32, context 8,192"
+    name = f"GPU: decoding against `{BASELINE}`, `base`, batch 32, context {GPU_DECODE_LENGTH:,}"
     yield Target(name, 2, [ours.get("ratio")])
     yield Target(f"{name}: cache", 0.1, [_ratio(ours, baseline, "cache_bytes")], at_most=True)
 
@@ -103,4 +105,13 @@ def _scaling_targets(results: Results) -> Iterator[Target]:
 
 
 def judge(results: Results) -> list[Target]:
-    return [*_kernel_targets(results), *_model_targets(results), *_scaling_targets(results)]
+    judged = []
+    for section, make in (
+        ("kernels", _kernel_targets),
+        ("models", _model_targets),
+        ("scaling", _scaling_targets),
+    ):
+        # The models' targets name their cases. The others cover whatever their section would have measured.
+        unreached = [None] if section != "models" and results.get(section, {}).get("cases_left") else []
+        judged += [target._replace(figures=target.figures + unreached) for target in make(results)]
+    return judged

@@ -1,6 +1,7 @@
 """Launches and bytes moved by a forward pass, a training step and a decoded token, as on a GPU."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -14,7 +15,7 @@ from mlx_triple.models.triple import LanguageModel
 
 from .graph import Cost, Tracer
 from .models import matched_pair
-from .settings import Settings, progress
+from .settings import Rank, Settings, Task
 
 WORKLOADS = (
     ("small", Workload("forward", 512, 32)),
@@ -81,23 +82,15 @@ def count(config: ModelConfig, workload: Workload, kernels: bool = True) -> Cost
         return tracer.count(builders[mode], compiled=mode != "decode", backward=mode == "train")
 
 
-def run(settings: Settings) -> dict[str, Any]:
-    rows = []
+def tasks(settings: Settings) -> Iterator[Task]:
     for size, workload in WORKLOADS[: 1 if settings.quick else None]:
-        progress(f"traffic: {size}, {workload.mode}")
-        baseline, ours = matched_pair(size)
-        row = {
-            "group": size,
-            "mode": workload.mode,
-            "batch": workload.batch_size,
-            "seq_len": workload.seq_len,
-        }
-        for name, config, kernels in (
-            ("kernel", ours, True),
-            ("plain", ours, False),
-            ("baseline", baseline, True),
-        ):
-            cost = count(config, workload, kernels)
-            row[name] = {part: dict(counts.most_common()) for part, counts in cost._asdict().items()}
-        rows.append(row)
-    return {"rows": rows}
+        yield Task(Rank.CHEAP, f"{size}, {workload}", functools.partial(_measure, size, workload))
+
+
+def _measure(size: str, workload: Workload) -> dict[str, list[Any]]:
+    baseline, ours = matched_pair(size)
+    row = {"group": size, "mode": workload.mode, "batch": workload.batch_size, "seq_len": workload.seq_len}
+    for name, config in (("kernel", ours), ("plain", ours), ("baseline", baseline)):
+        cost = count(config, workload, kernels=name != "plain")
+        row[name] = {part: dict(counts.most_common()) for part, counts in cost._asdict().items()}
+    return {"rows": [row]}

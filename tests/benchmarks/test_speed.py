@@ -80,11 +80,16 @@ def modelled_timings(entries, repeats):
     ]
 
 
-def test_every_case_of_the_grid_is_measured_or_listed_as_skipped(monkeypatch):
+def measured(section, chosen, folder):
+    speed.measure([section], chosen, folder)
+    return json.loads((folder / f"speed_{section}.json").read_bytes())
+
+
+def test_every_case_of_the_grid_is_measured_or_listed_as_skipped(monkeypatch, tmp_path):
     monkeypatch.setattr(profiling, "compare", modelled_timings)
     monkeypatch.setattr(models, "on_gpu", lambda: False)
     chosen = dataclasses.replace(settings.CPU, case_seconds=2)
-    result = models.run(chosen)
+    result = measured("models", chosen, tmp_path)
     rows, skipped = result["rows"], result["skipped"]
     listed = [
         (r["group"], r["arch"], r["mode"], r["seq_len"]) for r in rows + skipped if r["group"] in chosen.sizes
@@ -106,6 +111,30 @@ def test_every_case_of_the_grid_is_measured_or_listed_as_skipped(monkeypatch):
     assert (by_aim[1].worst, by_aim[1].verdict) == (0.5, "missed")
 
 
+@pytest.mark.parametrize("ending", ["deadline", "interrupt"])
+def test_a_run_cut_short_reports_the_most_telling_cases(monkeypatch, tmp_path, ending):
+    calls = []
+
+    def compare(entries, repeats):
+        if len(calls) == 3:
+            assert len(json.loads((tmp_path / "speed_models.json").read_bytes())["rows"]) == 6
+            assert ending == "interrupt"
+            raise KeyboardInterrupt
+        calls.append((entries[0][1].mode, entries[0][1].seq_len))
+        return modelled_timings(entries, repeats)
+
+    monkeypatch.setattr(profiling, "compare", compare)
+    monkeypatch.setattr(report, "plot_models", lambda *_: None)
+    monkeypatch.setattr(models, "available_memory", lambda: 1e15)
+    monkeypatch.setattr(models, "on_gpu", lambda: True)
+    monkeypatch.setattr(settings, "on_gpu", lambda: True)
+    left = 0 if ending == "deadline" else 480
+    monkeypatch.setattr(settings.Settings, "seconds_left", lambda _: 480 if len(calls) < 3 else left)
+    speed.main(["--minutes", "8", "--only", "commands", "--only", "models", "--out", str(tmp_path)])
+    assert calls == [("train", 512), ("train", 4096), ("train", 16384)]
+    assert "| ≥ 4× | 16.00× | met where measured |" in (tmp_path / "report.md").read_text(encoding="utf-8")
+
+
 @pytest.mark.parametrize(
     ("figures", "at_most", "verdict"),
     [
@@ -122,16 +151,18 @@ def test_a_target_is_judged_by_its_worst_case(figures, at_most, verdict):
     assert targets.Target("", 2, figures, at_most).verdict == verdict
 
 
-def test_where_kernels_run_they_are_timed_beside_the_plain_path(kernels, monkeypatch):
+def test_where_kernels_run_they_are_timed_beside_the_plain_path(kernels, monkeypatch, tmp_path):
     monkeypatch.setattr(timing, "SAMPLE_SECONDS", 0)
     monkeypatch.setattr(timing.gc, "collect", lambda: 0)
     monkeypatch.setattr(selfcheck, "check", lambda *_: selfcheck.Verdict(0))
+    ours = kernel_section.retrieval_case(2, 9, mx.float32, 11, (6, 5), 3)
     monkeypatch.setattr(
-        kernel_section, "cases", lambda _: [kernel_section.retrieval_case(2, 9, mx.float32, 11, (6, 5), 3)]
+        kernel_section, "cases", lambda _: [ours, kernel_section.rival_case(2, 1, mx.float32, 2, 4)]
     )
-    result = kernel_section.run(settings.choose(quick=True))
-    assert [row["backward"] for row in result["rows"]] == [False, True]
-    assert all(row[name]["median"] > 0 for row in result["rows"] for name in ("kernel", "plain", "floor"))
+    result = measured("kernels", settings.choose(quick=True), tmp_path)
+    assert [row["backward"] for row in result["rows"]] == [False, True] * 2
+    assert all(row[name]["median"] > 0 for row in result["rows"][:2] for name in ("kernel", "plain", "floor"))
+    assert result["rows"][3]["kernel"]["median"] > 0
     table = next(report.tables({"kernels": result}))
     assert table.columns[2:5] == ["Kernel, ms", "Plain, ms", "Floor, ms"]
 
@@ -149,6 +180,6 @@ def test_a_run_writes_a_folder_of_its_own_and_nothing_else(tmp_path, monkeypatch
     assert json.loads((folder / "speed_traffic.json").read_bytes())["rows"]
     assert "not measured" in (folder / "report.md").read_text(encoding="utf-8")
     assert committed() == before
-    for refused in (["--out", str(folder)], ["--quick", "--publish"]):
+    for refused in (["--out", str(folder)], ["--quick", "--publish"], ["--minutes", "0"]):
         with pytest.raises(SystemExit):
             speed.parse(refused)
