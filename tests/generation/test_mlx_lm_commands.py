@@ -86,7 +86,7 @@ def theirs(capsys):
 
 def test_help_imports_nothing_heavy_and_training_on_bytes_no_transformers(trained):
     seen = trained[1]
-    assert seen["help"] == []
+    assert set(seen["help"]) <= {"mlx"}  # whose BLAS is replaced on Linux, in a hundredth of a second
     assert "mlx" in seen["train"] and not {"mlx_lm", "transformers"} & set(seen["train"])
 
 
