@@ -13,14 +13,14 @@ from mlx_triple.evaluation import evaluate
 from mlx_triple.evaluation_text import evaluate_text
 from mlx_triple.models.build import make_model
 from mlx_triple.models.config import make_config
-from mlx_triple.models.cost import count_parameters
+from mlx_triple.models.cost import count_parameters, match_parameters
 from mlx_triple.models.triple import LanguageModel
 from mlx_triple.training.loop import Trainer
 from mlx_triple.training.recipe import Recipe, make_recipe
 
 from . import corpora
 from .ledger import Ledger, Result, Table, cell, parser, run_tables
-from .speed.models import BASELINE, with_parameters_of
+from .speed.models import BASELINE
 
 SEEDS = (0, 1, 2)
 MODELS: dict[str, dict[str, Any]] = {
@@ -70,7 +70,7 @@ def _train(corpus: str, arch: str, seed: int, settings: dict[str, Any]) -> tuple
     recipe = make_recipe(arch, "small", **{name: settings[name] for name in settings.keys() - shape.keys()})
     config = make_config(arch, "small", vocab_size=split.vocab_size, **shape)
     if arch == BASELINE:
-        config = with_parameters_of(make_config("triple", "small", vocab_size=split.vocab_size), config)
+        config = match_parameters([config, make_config("triple", "small", vocab_size=split.vocab_size)])[0]
     mx.random.seed(seed)
     model = make_model(config)
     windows = WindowSource(split.train, recipe.batch_size, recipe.seq_len, seed)
