@@ -8,7 +8,6 @@ through which MLX calls other libraries. That needs no compiler, and works in an
 import ctypes
 import functools
 import importlib
-import os
 import re
 import sys
 from pathlib import Path
@@ -16,7 +15,6 @@ from typing import Any, Literal
 
 # All that MLX asks of a BLAS: its products and convolutions end in these.
 ROUTINES = ("cblas_sgemm", "cblas_dgemm", "cblas_cgemm")
-AVX512 = {"avx512f", "avx512cd", "avx512dq", "avx512bw", "avx512vl"}
 
 
 @functools.cache
@@ -27,7 +25,7 @@ def preload() -> Literal["native", "openblas", "missing"]:
     try:
         # `mlx` is a namespace, so this leaves the import of `mlx.core` to those who need it.
         mlx = ctypes.CDLL(f"{importlib.import_module('mlx').__path__[0]}/lib/libmlx.so")
-        fast = _load_openblas()
+        fast = importlib.import_module("scipy_openblas32").dll
         swaps = {_address(mlx[name]): _address(fast[f"scipy_{name}"]) for name in ROUTINES}
         mappings = Path("/proc/self/maps").read_bytes()
     except (AttributeError, ImportError, OSError):
@@ -40,20 +38,6 @@ def preload() -> Literal["native", "openblas", "missing"]:
             if word in swaps:
                 words[index], status = swaps[word], "openblas"
     return status
-
-
-def _load_openblas() -> ctypes.CDLL:
-    """This build takes AVX2 kernels on AMD's chips even where they have AVX-512, which is twice as fast."""
-    with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
-        flags = next((line.split() for line in lines if line.startswith("flags")), [])
-    choose = AVX512.issubset(flags) and "OPENBLAS_CORETYPE" not in os.environ
-    if choose:
-        os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
-    try:
-        return importlib.import_module("scipy_openblas32").dll
-    finally:
-        if choose:
-            del os.environ["OPENBLAS_CORETYPE"]
 
 
 def _address(function: Any) -> int:
