@@ -36,6 +36,9 @@ def test_products_and_convolutions_go_to_openblas_even_if_mlx_was_used_first():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="a Mac has its own BLAS")
-def test_and_if_the_package_came_first():
-    printed = subprocess.check_output([sys.executable, "-c", f"import mlx_triple{PROGRAM}"], text=True)
+def test_and_if_the_package_came_first_beside_a_folder_named_mlx(tmp_path):
+    (tmp_path / "mlx").mkdir()
+    printed = subprocess.check_output(
+        [sys.executable, "-c", f"import mlx_triple{PROGRAM}"], text=True, cwd=tmp_path
+    )
     assert printed.splitlines() == ["True True", "True True", "openblas"]

@@ -7,7 +7,7 @@ through which MLX calls other libraries. That needs no compiler, and works in an
 
 import ctypes
 import functools
-import importlib
+import importlib.util
 import re
 import sys
 from pathlib import Path
@@ -23,8 +23,8 @@ def preload() -> Literal["native", "openblas", "missing"]:
     if sys.platform != "linux":
         return "native"
     try:
-        # `mlx` is a namespace, so this leaves the import of `mlx.core` to those who need it.
-        mlx = ctypes.CDLL(f"{importlib.import_module('mlx').__path__[0]}/lib/libmlx.so")
+        core: Any = importlib.util.find_spec("mlx.core")  # found and not imported, so that --help is quick
+        mlx = ctypes.CDLL(f"{Path(core.origin).parent}/lib/libmlx.so")
         fast = importlib.import_module("scipy_openblas32").dll
         swaps = {_address(mlx[name]): _address(fast[f"scipy_{name}"]) for name in ROUTINES}
         mappings = Path("/proc/self/maps").read_bytes()
