@@ -17,11 +17,10 @@ from ..support import blas, timing
 
 REPEATS = 3
 
-_BLAS_ADVICE = {
-    "missing": "OpenBLAS is not installed, and the BLAS in MLX's wheel is 20 to 70 times slower. "
-    "On Debian or Ubuntu: sudo apt install libopenblas0-pthread",
-    "too-late": "MLX was imported before mlx_triple, so it uses its own slow BLAS. Import mlx_triple first.",
-}
+_BLAS_ADVICE = (
+    "MLX could not be pointed at OpenBLAS, and its own BLAS is 20 to 70 times slower. "
+    "Try: pip install --force-reinstall scipy-openblas32"
+)
 
 
 @dataclass
@@ -63,8 +62,8 @@ def examine() -> Report:
         if backend == "plain":
             advice.append("MLX_TRIPLE_BACKEND=plain keeps models off the kernels.")
     else:
-        if blas.preload() in _BLAS_ADVICE:
-            advice.append(_BLAS_ADVICE[blas.preload()])
+        if blas.preload() == "missing":
+            advice.append(_BLAS_ADVICE)
         if shutil.which("nvidia-smi"):
             advice.append("There is an NVIDIA driver, but MLX is not using a GPU. See docs/install.md.")
     return Report(

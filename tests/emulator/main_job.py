@@ -14,9 +14,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import mlx_triple  # noqa: F401  It loads a fast BLAS, which must come before MLX.
-
-# isort: split
 import mlx.core as mx
 
 from benchmarks.common import data_dir

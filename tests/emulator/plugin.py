@@ -8,7 +8,7 @@ import pytest
 
 REQUIRED = "MLX_TRIPLE_REQUIRE_KERNEL_TESTS"
 
-# The fixtures import MLX late: pytest loads this file before conftest.py has chosen a BLAS.
+# The fixtures import MLX late: pytest loads this file before conftest.py has set its environment.
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,7 @@ def test_json_names_the_machine_and_every_kernel(cli):
     assert (report["backend"], report["blas"]) == ("plain", blas.preload())
     assert report["device"]
     assert {"mlx-triple", "mlx", "mlx-lm", "python", "os"} <= report["versions"].keys()
-    assert [kernel["name"] for kernel in report["kernels"]] == ["slot_scan", "topk_retrieve", "triple_scan"]
+    assert [kernel["name"] for kernel in report["kernels"]] == sorted(selfcheck.OPS) != []
     for kernel in report["kernels"]:
         assert (kernel["status"], kernel["error"], kernel["speedup"]) == ("no GPU", None, None)
         assert kernel["plain_ms"] > 0
@@ -33,4 +33,4 @@ def test_a_missing_openblas_comes_with_its_cure(cli, monkeypatch):
     result = cli("doctor")
     assert result.code == 0
     assert "triple_scan" in result.out
-    assert "apt install libopenblas0-pthread" in result.err
+    assert "scipy-openblas32" in result.err
