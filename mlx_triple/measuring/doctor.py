@@ -97,7 +97,7 @@ def _examine_op(op: FusedOp) -> KernelReport:
 
 
 def _milliseconds(work: Probe, paths: list[Callable[..., Any]]) -> list[float]:
-    """The median time of a forward and backward pass on each path."""
+    """The median time on each path of a forward pass and, if the probe has one, a backward pass."""
 
     def job(path: Callable[..., Any]) -> timing.Job:
         def loss(arrays: list[mx.array]) -> mx.array:
@@ -105,8 +105,8 @@ def _milliseconds(work: Probe, paths: list[Callable[..., Any]]) -> list[float]:
             return output.square().sum()
 
         # Compiled, as in training, except on a CPU, where that would take most of the command's time.
-        gradients = mx.compile(mx.grad(loss)) if launch.platform() else mx.grad(loss)
-        return timing.evaluating(gradients, list(work.arrays))
+        timed = mx.grad(loss) if work.backward else loss
+        return timing.evaluating(mx.compile(timed) if launch.platform() else timed, list(work.arrays))
 
     contenders = [timing.Contender(functools.partial(job, path)) for path in paths]
     return [1000 * result.median for result in timing.interleave(contenders, REPEATS)]

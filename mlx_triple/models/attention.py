@@ -3,6 +3,7 @@
 import math
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from .cache import KV, State
 from .config import ModelConfig
@@ -25,9 +26,13 @@ class Attention(Mixer):
             self.qkv.weight = mx.random.uniform(-bound, bound, self.qkv.weight.shape)
         self.out = linear(config.d_model, config.d_model, bias=not self.rotary)
 
-    def mix(self, x: mx.array, state: State) -> mx.array:
-        time, cache, qkv = x.shape[1], state.kv, self.qkv(x)
-        q, k, v = mx.split(mx.unflatten(qkv, -1, (3 * self.heads, -1)).swapaxes(1, 2), 3, axis=1)
+    @property
+    def first(self) -> nn.Module:
+        return self.qkv
+
+    def mix(self, projected: mx.array, state: State) -> mx.array:
+        time, cache = projected.shape[1], state.kv
+        q, k, v = mx.split(mx.unflatten(projected, -1, (3 * self.heads, -1)).swapaxes(1, 2), 3, axis=1)
         if self.rotary:
             offset = 0 if cache is None else cache.offset
             q, k = (
@@ -44,4 +49,4 @@ class Attention(Mixer):
             mask = cache.make_mask(time, return_array=False, window_size=None)
             k, v = cache.update_and_fetch(k, v)
             y = scaled_dot_product_attention(q, k, v, cache, scale, mask)
-        return self.out(y.swapaxes(1, 2).flatten(2))
+        return y.swapaxes(1, 2).flatten(2)

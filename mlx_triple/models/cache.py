@@ -10,6 +10,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..ops.norm import with_history
+
 Slots = tuple[str, ...]
 KV = "kv"
 
@@ -65,17 +67,7 @@ class State:
 
         The slot supplies them, and then keeps each row's last ones that are not padding.
         """
-        if self.mask is not None:
-            x = x * self.mask[:, :, None]
-        if self[name] is None:
-            joined = mx.pad(x, [(0, 0), (steps, 0), (0, 0)])
-        else:
-            joined = mx.concatenate([self[name], x], axis=1)
-        if self.mask is not None:
-            end = mx.max(self.mask * mx.arange(1, x.shape[1] + 1), axis=1, keepdims=True)
-            self[name] = mx.take_along_axis(joined, (end + mx.arange(steps))[:, :, None], axis=1)
-        elif self.kept:
-            self[name] = mx.contiguous(joined[:, -steps:])
+        joined, self[name] = with_history(x, steps, self[name], self.mask)
         return joined
 
 

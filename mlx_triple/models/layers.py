@@ -5,6 +5,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..ops.norm import EPSILON
 from ..ops.retrieve_plain import gather_rows
 from .cache import Slots, State, make_cache
 from .config import ModelConfig
@@ -34,7 +35,7 @@ def look_up(table: nn.Module, ids: mx.array) -> mx.array:
 
 
 def make_norm(config: ModelConfig) -> nn.Module:
-    return (nn.RMSNorm if config.norm == "rms" else nn.LayerNorm)(config.d_model, eps=1e-5)
+    return (nn.RMSNorm if config.norm == "rms" else nn.LayerNorm)(config.d_model, eps=EPSILON)
 
 
 class Dropout:
@@ -62,53 +63,43 @@ class Dropout:
 
 
 class Mixer(nn.Module):
-    """A layer that mixes across time. It names its cache `slots`, and `mix` reads them from a `State`."""
+    """A layer that mixes across time: a projection, `mix`, and the projection `out`.
+
+    It names its cache `slots`, and `mix` reads them from a `State`.
+    """
 
     slots: Slots
+
+    @property
+    def first(self) -> nn.Module:
+        return self.project
 
     def make_cache(self) -> Any:
         return make_cache([self.slots])[0]
 
     def __call__(self, x: mx.array, cache: Any = None) -> mx.array:
         """(B, T, d) to (B, T, d). Any split of a sequence through `cache` gives the same."""
-        return self.mix(x, State(self.slots, iter([cache]), x.shape[1]))
+        return self.out(self.mix(self.first(x), State(self.slots, iter([cache]), x.shape[1])))
 
-    def mix(self, x: mx.array, state: State) -> mx.array:
+    def mix(self, projected: mx.array, state: State) -> mx.array:
         raise NotImplementedError
 
 
 class DepthwiseConv(nn.Module):
-    """Mixes each channel with its own recent past. It starts as a shift of some channels."""
+    """The taps that mix each channel with its own recent past. They start as a shift of some channels."""
 
     def __init__(self, width: int, taps: int) -> None:
         super().__init__()
         lags = mx.array([START_LAGS[channel % len(START_LAGS)] % taps for channel in range(width)])
         self.taps = (mx.arange(taps)[::-1, None] == lags).astype(mx.float32)
 
-    def __call__(self, x: mx.array, state: State) -> mx.array:
-        time = x.shape[1]
-        joined = state.with_history("conv", x, len(self.taps) - 1)
-        # Indexing by an integer would be a gather, and its gradient a sort and a scatter.
-        *earlier, current = mx.split(self.taps, len(self.taps))
-        out = x * current
-        for start, tap in enumerate(earlier):
-            out = out + joined[:, start : start + time] * tap
-        return out
-
-
-@mx.compile
-def _swiglu(up: mx.array, gate: mx.array) -> mx.array:
-    return up * nn.silu(gate)
-
 
 class FeedForward(nn.Module):
+    """The weights of down(up(x) ⊙ silu(gate(x))) or, without a gate, of down(gelu(up(x)))."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.up = linear(config.d_model, config.ffn_width, bias=config.ffn == "gelu")
         self.down = linear(config.ffn_width, config.d_model, bias=config.ffn == "gelu")
         if config.ffn == "swiglu":
             self.gate = linear(config.d_model, config.ffn_width)
-
-    def __call__(self, x: mx.array, drop: Dropout) -> mx.array:
-        hidden = _swiglu(self.up(x), self.gate(x)) if "gate" in self else nn.gelu(self.up(x))
-        return self.down(drop(hidden))

@@ -25,12 +25,12 @@ class SlotLayer(Mixer):
         self.gate_bias = start_of_gates(config.heads, 2 + config.slots, config.spread_gates)
         self.out = linear(config.heads * config.slots, config.d_model)
 
-    def mix(self, x: mx.array, state: State) -> mx.array:
+    def mix(self, projected: mx.array, state: State) -> mx.array:
         heads, gates = self.gate_bias.shape
-        x = mx.unflatten(self.project(x), -1, (heads, -1))
+        x = mx.unflatten(projected, -1, (heads, -1))
         y, final = ops.slot_scan(x, self.gate_bias, state.read(self.slots), state.mask, slots=gates - 2)
         state.write(self.slots, final)
-        return self.out(y.flatten(2))
+        return y.flatten(2)
 
 
 class CausalConv(nn.Module):
@@ -75,7 +75,7 @@ class PaperBlock(Block):
         if "retrieval" not in self:
             return [self(x, key, state)]
         drop, u = Dropout(self.dropout, key), self.norm(x)
-        update = self.mixer.mix(u, state)
+        update = self.mixer.out(self.mixer.mix(self.mixer.first(u), state))
         source = {"parallel": u, "serial": x + update, "previous": None}[self.query]
         found = self.retrieval(source, mx.stop_gradient(tokens), table, memory)
         if self.fusion == "sum":
@@ -99,9 +99,7 @@ class SideBlock(Block):
             mx.unflatten(part, -1, (len(mixer.gate_bias), -1)) for part in (mixer.project(self.norm(x)), a)
         )
         both = mx.concatenate([a, own[..., a.shape[-1] :]], axis=-1)
-        y, final = ops.triple_scan(both, mixer.gate_bias, state.read(mixer.slots), state.mask)
-        state.write(mixer.slots, final)
-        return self.feed_forward(x + drop(mixer.out(y.flatten(2))), drop, state)
+        return self.feed_forward(x + drop(mixer.out(mixer.mix(both.flatten(2), state))), drop, state)
 
 
 class PaperModel(LanguageModel):

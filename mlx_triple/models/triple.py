@@ -8,6 +8,7 @@ import mlx.nn as nn
 
 from .. import ops
 from ..errors import UserError
+from .branch import enter, leave
 from .cache import NO_STATE, Slots, State, make_cache, open_cache
 from .config import ModelConfig
 from .layers import DepthwiseConv, Dropout, FeedForward, Mixer, embedding, linear, look_up, make_norm
@@ -29,11 +30,11 @@ class TripleLayer(Mixer):
         self.gate_bias = start_of_gates(heads, 2, spread_gates)
         self.out = linear(heads * state_dim, d_model)
 
-    def mix(self, x: mx.array, state: State) -> mx.array:
-        x = mx.unflatten(self.project(x), -1, (len(self.gate_bias), -1))
+    def mix(self, projected: mx.array, state: State) -> mx.array:
+        x = mx.unflatten(projected, -1, (len(self.gate_bias), -1))
         y, final = ops.triple_scan(x, self.gate_bias, state.read(self.slots), state.mask)
         state.write(self.slots, final)
-        return self.out(y.flatten(2))
+        return y.flatten(2)
 
 
 def start_of_gates(heads: int, gates: int, spread: bool) -> mx.array:
@@ -46,7 +47,12 @@ def start_of_gates(heads: int, gates: int, spread: bool) -> mx.array:
 
 
 class Block(nn.Module):
-    """A mixer, then a feed-forward network behind a short convolution."""
+    """A mixer, then a feed-forward network behind a short convolution.
+
+        x ← x + mixer(norm(x))        x ← x + ffn(conv(ffn_norm(x)))
+
+    `enter` runs a branch up to its first projection, and `leave` adds its last projection to x.
+    """
 
     def __init__(self, config: ModelConfig, mixer: Mixer) -> None:
         super().__init__()
@@ -64,12 +70,14 @@ class Block(nn.Module):
 
     def __call__(self, x: mx.array, key: mx.array | None = None, state: State = NO_STATE) -> mx.array:
         drop = Dropout(self.dropout, key)
-        x = x + drop(self.mixer.mix(self.norm(x), state))
+        projected, x = enter(x, self.norm, self.mixer.first)
+        x = leave(x, self.mixer.out, self.mixer.mix(projected, state), drop)
         return self.feed_forward(x, drop, state)
 
     def feed_forward(self, x: mx.array, drop: Dropout, state: State) -> mx.array:
-        u = self.conv(self.ffn_norm(x), state) if "conv" in self else self.ffn_norm(x)
-        return x + drop(self.ffn(u, drop))
+        ffn, taps = self.ffn, self.conv.taps if "conv" in self else None
+        hidden, x = enter(x, self.ffn_norm, ffn.up, ffn.get("gate"), taps, state)
+        return leave(x, ffn.down, drop(hidden if "gate" in ffn else nn.gelu(hidden)), drop)
 
 
 class Prediction(NamedTuple):

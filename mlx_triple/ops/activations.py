@@ -8,6 +8,8 @@ from typing import cast
 
 import mlx.core as mx
 
+from . import launch
+
 # Below this size the number of operations matters more than their speed.
 SMALLEST = 4096
 # Past this, sigmoid is within 1e-8 of 0 or 1. It never reaches 0, so it cannot serve as an exact gate.
@@ -23,7 +25,7 @@ def tanh(x: mx.array) -> mx.array:
 
 
 def _pays(x: mx.array) -> bool:
-    return x.size >= SMALLEST and mx.default_device() == mx.cpu
+    return x.size >= SMALLEST and not launch.platform()
 
 
 def _even_and_odd(x: mx.array) -> tuple[mx.array, mx.array]:

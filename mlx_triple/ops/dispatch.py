@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import mlx.core as mx
+
 from ..errors import UserError
 from . import launch, selfcheck
 from .selfcheck import FusedOp, Variant
@@ -80,3 +82,18 @@ def choose(op: FusedOp, *variant: Hashable) -> Callable[..., Any]:
             return op.plain
         _state.passed.add((op, variant))
     return op.fused
+
+
+def with_plain_gradient(fused: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+    """`fused`, where it has no backward kernel. Both map arrays or None to a sequence of arrays."""
+
+    def backward(primals: Any, cotangents: Any, _: Any) -> list[mx.array]:
+        def of_arrays(*arrays: mx.array) -> list[mx.array]:
+            given = iter(arrays)
+            return list(plain(*(None if x is None else next(given) for x in primals)))
+
+        return mx.vjp(of_arrays, [x for x in primals if x is not None], list(cotangents))[1]
+
+    function = mx.custom_function(fused)
+    function.vjp(backward)
+    return function

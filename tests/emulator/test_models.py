@@ -57,5 +57,5 @@ def test_checked_kernels_give_the_results_of_the_plain_path(kernels, monkeypatch
     np.testing.assert_allclose(norm, plain_norm, rtol=tolerance)
     np.testing.assert_allclose(losses, plain_losses, rtol=tolerance / 10)
     assert losses[-1] < losses[0]
-    assert {each.kernel.file for each in used} == {"triple_scan", "topk_retrieve"}
+    assert {each.kernel.file for each in used} >= {"triple_scan", "norm_conv", "swiglu", "norm_project"}
     assert set(used) <= set(checked), "the model ran a pass that the self-check had not"
