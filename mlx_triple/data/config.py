@@ -20,10 +20,17 @@ class DataConfig:
     )
     val_fraction: float = field(default=0.05, metadata={"help": "Share held out without --val-data."})
     encoding: str = field(default="utf-8", metadata={"help": "Encoding of the text files."})
-    mask_prompt: bool = field(default=False, metadata={"help": "Score only the replies of chats."})
+    text_field: str | None = field(
+        default=None, metadata={"help": "The column or field that holds the text, if that is ambiguous."}
+    )
+    mask_prompt: bool | None = field(
+        default=None, metadata={"help": "Score only the replies of chats. On unless --no-mask-prompt."}
+    )
     pack: bool = field(
         default=True, metadata={"help": "Fill windows with documents, instead of one padded row a sample."}
     )
+    # How files are chosen, read and split. It is no flag: 1 lets a run of format 1 resume on its own tokens.
+    version: int = 2
 
     def __post_init__(self) -> None:
         for name in ("data", "val_data"):
@@ -35,10 +42,17 @@ class DataConfig:
         check_fields(self)
         if self.val_fraction > 0.5:
             raise UserError(f"val_fraction must be at most 0.5, not {self.val_fraction}")
+        if self.val_fraction < 1e-6 and self.version > 1:
+            raise UserError(f"val_fraction must be at least 1e-6, not {self.val_fraction}")
         try:
             "".encode(self.encoding)
         except LookupError:
             raise UserError(f"--encoding {self.encoding} is no text encoding that Python knows") from None
+
+    @property
+    def replies_only(self) -> bool:
+        """Whether any chats in the data are scored on their replies alone."""
+        return self.mask_prompt is not False
 
     def resolved(self) -> "DataConfig":
         """The same settings with absolute paths, which mean the same from any working folder."""

@@ -34,6 +34,13 @@ class Source(NamedTuple):
     path: Path
     format: str  # text, jsonl, parquet, or lines: a Parquet file whose rows are the lines of one text
     encoding: str = "utf-8"
+    text_field: str | None = None
+    version: int = 2  # see `DataConfig.version`
+
+    @property
+    def reading(self) -> list[str | int | None]:
+        """Everything but the file's content that decides which documents it gives."""
+        return [self.format, self.encoding, self.text_field, self.version]
 
     @property
     def gzipped(self) -> bool:
@@ -41,7 +48,12 @@ class Source(NamedTuple):
 
 
 def find_sources(
-    entries: Sequence[str | Path], encoding: str = "utf-8", *, scoring: bool = False
+    entries: Sequence[str | Path],
+    encoding: str = "utf-8",
+    *,
+    scoring: bool = False,
+    text_field: str | None = None,
+    version: int = 2,
 ) -> dict[str, list[Source]]:
     """The files for `train`, and for `valid` where a folder or a name brings its own.
 
@@ -57,7 +69,7 @@ def find_sources(
         if scoring:
             splits = {"valid": splits.get("valid") or splits["train"]}
         for split, sources in splits.items():
-            found[split] += sources
+            found[split] += [source._replace(text_field=text_field, version=version) for source in sources]
     return {split: list({s.path.resolve(): s for s in sources}.values()) for split, sources in found.items()}
 
 
