@@ -13,11 +13,14 @@ def train(
     out: Annotated[Path, typer.Option(help="A new folder, or a new .model file.")] = Path("tokenizer"),
     data: Annotated[
         list[str] | None,
-        typer.Option(help="A file, a folder or a dataset name; repeatable.", show_default="built-in text"),
+        typer.Option(help="Files, folders, globs or data sets, as in train.", show_default="built-in text"),
     ] = None,
     vocab_size: Annotated[int, typer.Option(help="Pieces, 260 of them bytes and special tokens.")] = 4096,
     algorithm: Annotated[str, typer.Option(help="bpe or unigram.")] = "bpe",
     encoding: Annotated[str, typer.Option(help="Encoding of the text files.")] = "utf-8",
+    text_field: Annotated[
+        str | None, typer.Option(help="The column or field that holds the text, if that is ambiguous.")
+    ] = None,
     seed: Annotated[int, typer.Option(help="Chooses the sample of a large corpus.")] = 0,
     json: JsonFlag = False,
 ) -> None:
@@ -30,7 +33,14 @@ def train(
             status.update(f"Reading, {done / total:.0%}" if done < total else "Learning pieces")
 
         trained = train_tokenizer(
-            data or [], out, vocab_size, algorithm=algorithm, encoding=encoding, seed=seed, progress=show
+            data or [],
+            out,
+            vocab_size,
+            algorithm=algorithm,
+            encoding=encoding,
+            text_field=text_field,
+            seed=seed,
+            progress=show,
         )
     size = trained.tokenizer.vocab_size
     if size < vocab_size:
@@ -53,6 +63,7 @@ def train(
         print_table(["", ""], rows)
     sources = [word for entry in data or [] for word in ("--data", entry)]
     sources += ["--encoding", encoding] if encoding != "utf-8" else []
+    sources += ["--text-field", text_field] if text_field else []
     console.print("Next: " + shlex.join(["mlx-triple", "train", *sources, "--tokenizer", str(out)]))
 
 

@@ -6,14 +6,17 @@ from pathlib import Path
 from ..errors import UserError
 from ..support.fields import check_fields
 
-DATASETS = ("wikitext-2", "minimind")
+DATASETS = ("wikitext-2", "minimind", "minimind-sft")
 
 
 @dataclass(frozen=True)
 class DataConfig:
     data: list[str] = field(
         default_factory=list,
-        metadata={"help": "A file, a folder, wikitext-2 or minimind; repeatable. Default: built-in text."},
+        metadata={
+            "help": "Files, folders, globs, hub:owner/name, wikitext-2, minimind or minimind-sft. "
+            "Default: built-in text."
+        },
     )
     val_data: list[str] = field(
         default_factory=list, metadata={"help": "Validation data; repeatable. Default: a share of --data."}
@@ -62,7 +65,7 @@ class DataConfig:
 def dataset_name(entry: str) -> str | None:
     """The download that `entry` names. A file or folder comes first, unless the name follows `hub:`."""
     name = entry.removeprefix("hub:")
-    return name if name in DATASETS and not Path(entry).exists() else None
+    return name if (name in DATASETS or name != entry) and not Path(entry).exists() else None
 
 
 def _absolute(entries: list[str]) -> list[str]:

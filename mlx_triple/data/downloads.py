@@ -1,7 +1,9 @@
 """The corpora and tokenizers that are fetched by name. A failed download is an error, never a substitute."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +12,7 @@ from filelock import FileLock
 
 from ..errors import UserError
 from ..support.paths import cache_dir
-from ..support.storage import replacing
+from ..support.storage import read_json, replacing, write_json
 
 
 class Dataset(NamedTuple):
@@ -31,6 +33,7 @@ DATASETS = {
         rows_are_lines=True,
     ),
     "minimind": Dataset("jingyaogong/minimind_dataset", None, {"train": "pretrain_t2t_mini.jsonl"}),
+    "minimind-sft": Dataset("jingyaogong/minimind_dataset", None, {"train": "sft_t2t_mini.jsonl"}),
 }
 
 MINIMIND_URL = (
@@ -48,11 +51,57 @@ def _downloading(what: str, flag: str) -> Iterator[None]:
         raise UserError(f"could not download {what} ({reason}); {flag} also takes a local copy") from error
 
 
-def dataset_file(dataset: Dataset, split: str) -> Path:
+def hub_dataset(name: str) -> tuple[Dataset, str]:
+    """The data set of `owner/name[@revision][/part]`, and that part."""
+    if not (match := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w.-]+))?(?:/(.*?))?/?", name)):
+        raise UserError(f"hub:{name} is no data set: write hub:owner/name, or one of {', '.join(DATASETS)}")
+    return Dataset(match[1], match[2], {}), match[3] or ""
+
+
+def dataset_listing(dataset: Dataset) -> dict[str, int]:
+    """The size of each of a data set's files. The last answer serves while the Hub cannot be reached."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.hf_api import RepoFile
+
+    key = hashlib.sha256(f"{dataset.repository}@{dataset.revision}".encode()).hexdigest()[:32]
+    kept = cache_dir() / "listings" / f"{key}.json"
+    try:
+        with _downloading(f"the data set {dataset.repository}", "--data"):
+            entries = HfApi().list_repo_tree(
+                dataset.repository, recursive=True, revision=dataset.revision, repo_type="dataset"
+            )
+            listing = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+    except UserError:
+        if kept.is_file():
+            return read_json(kept)
+        raise
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(kept.with_suffix(".lock")):
+        write_json(kept, listing)
+    return listing
+
+
+def check_room(dataset: Dataset, sizes: Mapping[str, int]) -> None:
+    """Refuse files that the disk cannot hold, before fetching any."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    def is_cached(name: str) -> bool:
+        found = try_to_load_from_cache(dataset.repository, name, None, dataset.revision, "dataset")
+        return isinstance(found, str)
+
+    cache = Path(constants.HF_HUB_CACHE).absolute()
+    free = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free
+    if (needed := sum(size for name, size in sizes.items() if not is_cached(name))) > free:
+        raise UserError(
+            f"{dataset.repository} needs {needed / 1e9:,.1f} GB, and {cache} has {free / 1e9:,.1f} GB free; "
+            f"name a part of it, as in hub:{dataset.repository}/{next(iter(sizes))}"
+        )
+
+
+def dataset_file(dataset: Dataset, name: str) -> Path:
     """One file of a data set, in the Hub client's cache. The client shows the progress bar."""
     from huggingface_hub import hf_hub_download
 
-    name = dataset.files[split]
     with _downloading(f"{name} of {dataset.repository}", "--data"):
         return Path(hf_hub_download(dataset.repository, name, repo_type="dataset", revision=dataset.revision))
 

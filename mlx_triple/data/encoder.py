@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
@@ -11,13 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from .chat import Chat
-from .readers import Document
+from .readers import Document, Row
 from .tokenizer import Tokenizer
 
 PIECE_CHARACTERS = 1 << 14  # a long text is tokenized in pieces of about this size
 CONTEXT_CHARACTERS = 64  # of text on either side of a cut, by which it is judged
 LONGEST_WORD = 1 << 20  # past this many characters with no clean cut, any place will do
 BATCH_CHARACTERS = min(os.cpu_count() or 1, 8) << 17
+_CHECKED_SHARE = 32  # one in this many pieces is spelled out again, to see what the tokenizer loses
 _ROW_COST = 64  # a row takes about as much memory as this many characters do
 
 # Places to cut, best first: before the space that follows a word, then before punctuation.
@@ -40,12 +41,17 @@ class Encoded(NamedTuple):
     chats: int
     text_bytes: int  # the UTF-8 size of the texts
     token_bytes: int  # what their tokens spell, which differs if the tokenizer alters text
+    is_chat: np.ndarray  # (documents,) bool, for each of `starts`
+    tally: Counter[str]  # see `tally.report`
 
 
 def encode_documents(
     documents: Iterable[Document], tokenizer: Tokenizer, mask_prompt: bool
 ) -> Iterator[Encoded]:
-    """Each text as BOS, its tokens and EOS, and each chat as its template writes it. Empty texts vanish."""
+    """Each text as BOS, its tokens and EOS, and each chat as its template writes it.
+
+    Empty texts vanish, and so do chats with nothing to score, which are counted.
+    """
     pending: deque[Future[Encoded]] = deque()
     # The tokenizer spreads a batch over the cores. A second batch in flight keeps them busy while Python
     # reads the next one and unpacks the last.
@@ -61,11 +67,11 @@ def encode_documents(
 def _batches(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[list[Piece | Chat]]:
     batch: list[Piece | Chat] = []
     size = 0
-    for document in documents:
+    for document in _unwrapped(documents, tokenizer):
         items: Iterable[Piece | Chat]
         if isinstance(document, Chat):
             items = (document,)
-        elif type(document) is tuple and len(text := "".join(document)) < PIECE_CHARACTERS and text.strip():
+        elif isinstance(document, Row) and len(text := document.text) < PIECE_CHARACTERS and text.strip():
             # Most rows are one piece, and Python's time on each row is what the tokenizer waits for.
             items = (Piece(text, "", 0, True, True),)
         else:
@@ -75,12 +81,25 @@ def _batches(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[li
             if isinstance(item, Piece):
                 size += _ROW_COST + len(item.text)
             else:
-                size += _ROW_COST + sum(len(turn["content"]) for turn in item.messages)
+                size += _ROW_COST + sum(len(str(part)) for turn in item.messages for part in turn.values())
+                size += len(str(item.tools))
             if size >= BATCH_CHARACTERS:
                 yield batch
                 batch, size = [], 0
     if batch:
         yield batch
+
+
+def _unwrapped(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[Document]:
+    """A row that spells out the tokenizer's own BOS and EOS around it is the documents between those."""
+    bos, eos = tokenizer.special_tokens["bos_token"], tokenizer.special_tokens["eos_token"]
+    joint = re.compile(re.escape(eos) if bos == eos else rf"{re.escape(eos)}\s*{re.escape(bos)}")
+    for document in documents:
+        text = document.text.strip() if isinstance(document, Row) else ""
+        if text.startswith(bos) and text.endswith(eos):
+            yield from map(Row, joint.split(text[len(bos) : -len(eos)]))
+        else:
+            yield document
 
 
 def _pieces(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Piece]:
@@ -128,30 +147,52 @@ def _encode(batch: list[Piece | Chat], tokenizer: Tokenizer, mask_prompt: bool) 
         for piece, ids in zip(pieces, encoded, strict=True)
     ]
     next_text = iter(texts).__next__
-    next_chat = iter(tokenizer.encode_chats(chats, mask_prompt) if chats else []).__next__
+    tally = _spelling_check(pieces[::_CHECKED_SHARE], texts[::_CHECKED_SHARE], tokenizer)
+    next_chat = iter(tokenizer.encode_chats(chats, mask_prompt, tally) if chats else []).__next__
 
     bos, eos = np.array([~tokenizer.bos_id], np.int32), np.array([tokenizer.eos_id], np.int32)
-    parts: list[np.ndarray] = []
-    starts, length = [], 0
+    parts = [np.empty(0, np.int32)]
+    starts, is_chat, length = [], [], 0
     for item in batch:
         if isinstance(item, Chat):
             ids, scored = next_chat()
             scored[0] = False
+            if not scored.any():
+                tally["chats left out"] += 1
+                continue
             ids, first, last = np.where(scored, ids, ~ids), False, False
             starts.append(length)
+            is_chat.append(True)
         else:
             ids, first, last = next_text(), item.first, item.last
         if first:
             starts.append(length)
+            is_chat.append(False)
             parts.append(bos)
         parts.append(ids)
         if last:
             parts.append(eos)
         length += first + len(ids) + last
+    codes = np.concatenate(parts, dtype=np.int32)
+    tally["tokens"] = length
+    if (unknown := tokenizer.unknown_id) not in (None, tokenizer.bos_id, tokenizer.eos_id):
+        tally["unknown tokens"] = int(np.count_nonzero(np.maximum(codes, ~codes) == unknown))
     return Encoded(
-        np.concatenate(parts, dtype=np.int32),
+        codes,
         np.array(starts, np.int64),
-        len(chats),
+        sum(is_chat),
         sum(len(piece.text.encode()) for piece in pieces),
         int(tokenizer.byte_lengths.take(np.concatenate(texts)).sum()) if texts else 0,
+        np.array(is_chat, bool),
+        tally,
     )
+
+
+def _spelling_check(pieces: list[Piece], ids: list[np.ndarray], tokenizer: Tokenizer) -> Counter[str]:
+    """How many bytes of some texts have no counterpart in what their tokens spell."""
+    if not pieces or tokenizer.is_bytes:
+        return Counter()
+    text = "".join(piece.text for piece in pieces).encode()
+    spelled = b"".join(map(tokenizer.token_bytes, np.concatenate(ids).tolist()))
+    given, kept = (np.bincount(np.frombuffer(part, np.uint8), minlength=256) for part in (text, spelled))
+    return Counter({"bytes checked": len(text), "bytes lost": int(np.maximum(given - kept, 0).sum())})

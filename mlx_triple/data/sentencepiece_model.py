@@ -8,6 +8,7 @@ import tokenizers
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
+from ..errors import UserError
 from .vocabulary import SPACE_MARK, Definition
 
 
@@ -18,7 +19,7 @@ def convert(content: bytes) -> tuple[Definition, dict[str, Any]]:
     if not proto.pieces:
         raise ValueError("it has no pieces")
     if spec.model_type not in (spec.UNIGRAM, spec.BPE, spec.CHAR) or spec.treat_whitespace_as_suffix:
-        raise ValueError("SentencePiece word models and whitespace as a suffix are not supported")
+        raise UserError("SentencePiece word models and whitespace as a suffix are not supported")
 
     def pieces(*wanted: int) -> list[str]:
         return [piece.piece for piece in proto.pieces if piece.type in wanted]

@@ -1,50 +1,29 @@
-"""What `--data` stands for: the files behind its paths, folders and names, and their splits."""
+"""What `--data` stands for: the files behind its paths, folders, globs and names, and their splits."""
 
+import glob
 import logging
-import os
 import re
-from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePath, PurePosixPath
 
 from filelock import FileLock
 
 from ..errors import UserError
 from ..support.paths import cache_dir
-from . import downloads
+from . import downloads, folders, format1
 from .config import DATASETS, dataset_name
+from .source_file import Source, extension, format_of
+from .split_names import P, divide
 
 logger = logging.getLogger(__name__)
 
 BUILT_IN = "the built-in text"
 
-_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
-# In a folder, a plain .json file is more often metadata than rows.
-_IN_FOLDERS = re.compile(
-    r"\.(?:(?:txt|text|md|rst|raw|tokens|jsonl|ndjson)(?:\.gz)?|json\.gz|parquet)$", re.I
-)
-_ABOUT_THE_DATA = re.compile(r"(?:readme|licen[cs]e)(?:\.\w+)?$", re.I)
-# train.jsonl, train-00000-of-00002.parquet, wiki.train.raw, or a folder named train
-_SPLIT = re.compile(r"(?:\w+\.)?(train|val|test)(?:(?<=val)id(?:ation)?)?(?:[-_]\d[^.]*)?(?:\.|$)", re.I)
+_WILDCARD = re.compile(r"[*?[]")
+_HUB_METADATA = re.compile(r"(?:dataset_infos?|dataset_dict|state|metadata|config|croissant)\.json$")
 
-
-class Source(NamedTuple):
-    name: str  # for messages and fingerprints
-    path: Path
-    format: str  # text, jsonl, parquet, or lines: a Parquet file whose rows are the lines of one text
-    encoding: str = "utf-8"
-    text_field: str | None = None
-    version: int = 2  # see `DataConfig.version`
-
-    @property
-    def reading(self) -> list[str | int | None]:
-        """Everything but the file's content that decides which documents it gives."""
-        return [self.format, self.encoding, self.text_field, self.version]
-
-    @property
-    def gzipped(self) -> bool:
-        return self.path.suffix.lower() == ".gz"
+Splits = dict[str, list[Source]]
 
 
 def find_sources(
@@ -54,23 +33,33 @@ def find_sources(
     scoring: bool = False,
     text_field: str | None = None,
     version: int = 2,
-) -> dict[str, list[Source]]:
+) -> Splits:
     """The files for `train`, and for `valid` where a folder or a name brings its own.
 
     For `scoring` every file is under `valid`, and an entry with splits gives only its held-out part.
     """
-    found: dict[str, list[Source]] = {"train": [], "valid": []}
+    names = [str(entry) for entry in entries]
     # Every path is checked before the first download starts.
-    local = {
-        entry: _local(str(entry), encoding, scoring) for entry in entries if not dataset_name(str(entry))
-    }
-    parts = (local.get(entry) or _named(str(entry).removeprefix("hub:")) for entry in entries)
-    for splits in parts if entries else [{"train": [_built_in()]}]:
+    local = {name: _local(name, encoding, scoring, version) for name in names if not dataset_name(name)}
+    if not scoring:
+        _note_held_out_names([Path(name) for name in local if Path(name).is_file()])
+    parts = (local.get(name) or _downloaded(name.removeprefix("hub:"), scoring) for name in names)
+    found: dict[str, dict[Path, Source]] = {"train": {}, "valid": {}}
+    for splits in parts if names else [{"train": [_built_in()]}]:
         if scoring:
             splits = {"valid": splits.get("valid") or splits["train"]}
         for split, sources in splits.items():
-            found[split] += [source._replace(text_field=text_field, version=version) for source in sources]
-    return {split: list({s.path.resolve(): s for s in sources}.values()) for split, sources in found.items()}
+            found[split] |= {
+                source.path.resolve(): source._replace(text_field=text_field, version=version)
+                for source in sources
+            }
+    return {split: list(sources.values()) for split, sources in found.items()}
+
+
+def exists(entry: str) -> bool:
+    """Whether an entry of `--data` is a download, a path that is there, or a glob with a match."""
+    path = Path(entry).expanduser()
+    return bool(entry and (dataset_name(entry) or path.exists() or _matches(path)[1]))
 
 
 def _built_in() -> Source:
@@ -87,68 +76,126 @@ def _built_in() -> Source:
     return Source(BUILT_IN, path, "text")
 
 
-def _named(name: str) -> dict[str, list[Source]]:
-    dataset = downloads.DATASETS[name]
-    found = {}
-    for split, file in dataset.files.items():
-        kind = "lines" if dataset.rows_are_lines else _format(Path(file))
-        found[split] = [Source(f"{name} ({file})", downloads.dataset_file(dataset, split), kind)]
-    return found
-
-
-def _local(entry: str, encoding: str, scoring: bool) -> dict[str, list[Source]]:
-    path = Path(entry).expanduser()
-    if not entry or not path.exists():
-        raise UserError(f"no such file or folder: {entry} (the named data sets are {', '.join(DATASETS)})")
-    if not path.is_dir() and not path.is_file():
-        raise UserError(f"{entry} is a pipe or a device, which cannot be read twice; save it to a file")
-    splits = _folder(path, scoring) if path.is_dir() else {"train": [path]}
+def _downloaded(name: str, scoring: bool) -> Splits:
+    if dataset := downloads.DATASETS.get(name):
+        kind = "lines" if dataset.rows_are_lines else "json"
+        return {
+            split: [Source(f"{name} ({file})", downloads.dataset_file(dataset, file), kind)]
+            for split, file in dataset.files.items()
+        }
+    dataset, part = downloads.hub_dataset(name)
+    sizes = _hub_data(name, downloads.dataset_listing(dataset), part)
+    splits = _choose(name, sizes, scoring, {})
+    downloads.check_room(dataset, {str(file): sizes[file] for files in splits.values() for file in files})
     return {
-        split: [Source(str(file), file, _format(file), encoding) for file in files]
+        split: [Source(f"{name} ({f})", downloads.dataset_file(dataset, str(f)), format_of(f)) for f in files]
         for split, files in splits.items()
     }
 
 
-def _format(path: Path) -> str:
-    return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix, "text")
+def _hub_data(name: str, listing: Mapping[str, int], part: str) -> dict[PurePosixPath, int]:
+    """The data files of a Hub data set that `part`, a folder, a file or a glob in it, stands for."""
+    sizes = {
+        path: size
+        for path, size in sorted((PurePosixPath(file), size) for file, size in listing.items())
+        if extension(path) in folders.DATA
+        and not any(word.startswith(".") for word in path.parts)
+        and not (folders.ABOUT_THE_DATA.match(path.name) or _HUB_METADATA.match(path.name))
+        and (not part or path.is_relative_to(part) or fnmatchcase(str(path), part))
+    }
+    # Beside rows, a text is a note about them.
+    sizes = {path: size for path, size in sizes.items() if format_of(path) != "text"} or sizes
+    if not sizes:
+        raise UserError(f"hub:{name} has no text, JSON, CSV or Parquet files")
+    # Subsets are often versions of the same text, each in a folder with its own splits.
+    subsets = sorted({str(path.parent) for path in sizes if "train" in path.name.lower()})
+    if len(subsets) > 1 and not _WILDCARD.search(part):
+        raise UserError(
+            f"hub:{name} has several subsets: {', '.join(subsets[:50])}; "
+            f"name one, as in hub:{name.removesuffix('/' + part)}/{subsets[-1]}"
+        )
+    return sizes
 
 
-def _folder(folder: Path, scoring: bool) -> dict[str, list[Path]]:
-    files = _visible_files(folder)
-    by_split = defaultdict(list)
-    for file in files:
-        if _IN_FOLDERS.search(file.name):
-            named = next(filter(None, map(_SPLIT.match, file.relative_to(folder).parts)), None)
-            by_split[named[1].lower() if named else ""].append(file)
-    if not by_split:
-        raise UserError(f"{folder} holds no .txt, .md, .jsonl or .parquet files; name other files one by one")
-    if scoring and len(by_split.keys() & {"train", "val", "test"}) > 1:
-        splits = {"valid": by_split["val"] or by_split["test"]}
-    elif "train" in by_split and by_split.keys() & {"val", "test"}:
-        splits = {"train": by_split["train"], "valid": by_split["val"]}
+def _local(entry: str, encoding: str, scoring: bool, version: int) -> Splits:
+    path = Path(entry).expanduser()
+    if not exists(entry):
+        what = "no file matches" if _WILDCARD.search(entry) else "no such file or folder:"
+        raise UserError(f"{what} {entry} (the named data sets are {', '.join(DATASETS)} and hub:owner/name)")
+    if path.is_file():
+        return {"train": [Source(str(path), path, format_of(path), encoding)]}
+    if not path.exists():
+        root, matches = _matches(path)
+        files = {file for match in matches for file in (_files(match)[0] if match.is_dir() else [match])}
+        splits = _among(entry, root, sorted(files), [], encoding, scoring)
+    elif not path.is_dir():
+        raise UserError(f"{entry} is a pipe or a device, which cannot be read twice; save it to a file")
+    elif version == 1:
+        splits = format1.choose(path, folders.walk(path, use_gitignore=False)[0], scoring)
     else:
-        splits = {"train": sorted(file for group in by_split.values() for file in group)}
-    if left := sorted(set(files).difference(*splits.values())):
-        names = ", ".join(str(file.relative_to(folder)) for file in left[:3])
-        logger.info("%s: left out %s%s", folder, names, f" and {len(left) - 3} more" if left[3:] else "")
+        splits = _among(entry, path, *_files(path), encoding, scoring)
+    if not any(splits.values()):
+        raise UserError(f"{entry} holds no text or rows")
+    return {
+        split: [
+            Source(str(file), file, format_of(file) if extension(file) in folders.DATA else "code", encoding)
+            for file in files
+        ]
+        for split, files in splits.items()
+    }
+
+
+def _files(folder: Path) -> tuple[list[Path], list[Path]]:
+    files, ignored = folders.walk(folder, use_gitignore=True)
+    # A folder of data may ignore all of itself, only to stay out of git.
+    return (files, ignored) if files else folders.walk(folder, use_gitignore=False)
+
+
+def _matches(pattern: Path) -> tuple[Path, list[Path]]:
+    """The folder in which a glob begins, whose own name may hold brackets, and what matches there."""
+    root = next((parent for parent in pattern.parents if parent.is_dir()), pattern)
+    rest = str(pattern.relative_to(root))
+    names = glob.glob(rest, root_dir=root, recursive=True) if _WILDCARD.search(rest) else []  # noqa: PTH207
+    return root, [root / name for name in names]
+
+
+def _among(
+    entry: str, root: Path, files: list[Path], ignored: list[Path], encoding: str, scoring: bool
+) -> dict[str, list[Path]]:
+    """The splits of the files that a folder or a glob gives."""
+    sizes, left = folders.readable(files, encoding)
+    left["ignored by git"] = ignored
+    left = {reason: [path.relative_to(root) for path in paths] for reason, paths in left.items()}
+    splits = _choose(entry, {path.relative_to(root): size for path, size in sizes.items()}, scoring, left)
+    return {split: [root / path for path in paths] for split, paths in splits.items()}
+
+
+def _choose(
+    name: str, sizes: Mapping[P, int], scoring: bool, left: Mapping[str, Sequence[PurePath]]
+) -> dict[str, list[P]]:
+    """The files to train on and to validate, by their names. A notice names the rest, and those `left`."""
+    parts = divide(sizes)
+    train, valid, test = parts["train"], parts["valid"], parts["test"]
+    if scoring:
+        splits = {"valid": valid or test or train}
+    elif train or not (valid and test):
+        splits = {"train": train, "valid": valid} if train else {"train": valid or test}
+    else:
+        raise UserError(f"{name} has only validation and test parts; to train on a file, name it")
+    used = {path for paths in splits.values() for path in paths}
+    for part, paths in parts.items():
+        reason = "in no split" if part == "other" else f"the {part} split"
+        left = {**left, reason: [path for path in paths if path not in used]}
+    if notice := folders.describe(left):
+        logger.info("%s: left out %s.", name, notice)
     return splits
 
 
-def _visible_files(folder: Path) -> list[Path]:
-    def fail(error: OSError) -> None:
-        raise error
-
-    files, seen = [], set()
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        # A link may lead back to a folder already read, and `--data .` has the runs' own logs below it.
-        is_run = "model.safetensors" in names or {"settings.json", "metrics.jsonl"} <= set(names)
-        if (real := Path(parent).resolve()) in seen or (is_run and Path(parent) != folder):
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        files += [Path(parent, n) for n in names if not n.startswith(".") and not _ABOUT_THE_DATA.match(n)]
-    return sorted(files)
+def _note_held_out_names(files: list[Path]) -> None:
+    parts = divide({Path(file.name): 1 for file in files})
+    if parts["train"] and (held := parts["valid"] + parts["test"]):
+        names = folders.describe({"named like held-out data": held})
+        logger.info("Training on %s too; --val-data validates on a file instead.", names)
 
 
 def empty_error(sources: Sequence[Source]) -> UserError:

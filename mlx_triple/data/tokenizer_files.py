@@ -1,6 +1,7 @@
 """Finding, reading and writing a tokenizer's files."""
 
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 from ..errors import UserError
 from ..support.storage import replacing
 from . import downloads
-from .vocabulary import Definition
+from .vocabulary import Definition, is_standardised
+
+logger = logging.getLogger(__name__)
 
 DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 SENTENCEPIECE, SPECIAL_TOKENS = "tokenizer.model", "special_tokens_map.json"
@@ -45,22 +48,49 @@ def locate(spec: str | Path) -> Path:
 def read(path: Path) -> tuple[Definition, dict[str, Any]]:
     """A tokenizer's definition, and the settings that lie beside it."""
     settings: dict[str, Any] = {}
+    content = path.read_bytes()
     if path.suffix == ".json":
-        definition = json.loads(path.read_bytes())
+        definition = json.loads(content)
+        if "model" not in definition:
+            raise _unknown_format(path)
     else:
-        from .sentencepiece_model import convert
-
-        definition, settings = convert(path.read_bytes())
+        definition, settings = _sentencepiece(path, content)
         if path.name != SENTENCEPIECE:
             return definition, settings
     for name in (SPECIAL_TOKENS, SETTINGS):
         if path.with_name(name).is_file():
             settings |= json.loads(path.with_name(name).read_bytes())
+    if not settings:
+        # The special tokens would be guessed from their spellings, and the chat template lost.
+        if path.with_name("config.json").is_file() and is_standardised(definition):
+            raise UserError(f"{path.parent} is damaged: {SETTINGS} is missing or empty")
+        logger.info("%s has no %s beside it, so BOS and EOS are found by their spellings.", path, SETTINGS)
     if path.with_name(TEMPLATE).is_file():
         settings["chat_template"] = path.with_name(TEMPLATE).read_text(encoding="utf-8-sig")
     elif isinstance(templates := settings.get("chat_template"), list):
         settings["chat_template"] = {entry["name"]: entry["template"] for entry in templates}.get("default")
     return definition, settings
+
+
+def _sentencepiece(path: Path, content: bytes) -> tuple[Definition, dict[str, Any]]:
+    from google.protobuf.message import DecodeError
+
+    from .sentencepiece_model import convert
+
+    try:
+        return convert(content)
+    except DecodeError:
+        # Llama 3 keeps tiktoken's list of tokens and ranks under SentencePiece's name.
+        if path.suffix != ".model" or re.match(rb"\S+ 0\r?\n", content):
+            raise _unknown_format(path) from None
+        raise
+
+
+def _unknown_format(path: Path) -> UserError:
+    return UserError(
+        f"{path} is in no tokenizer format that can be read: give a {DEFINITION} or a SentencePiece model. "
+        "transformers converts others, such as tiktoken's or a vocab.json, with save_pretrained"
+    )
 
 
 def write(folder: Path, definition: Definition, settings: dict[str, Any]) -> None:

@@ -44,6 +44,7 @@ def train_tokenizer(
     *,
     algorithm: str = "bpe",
     encoding: str = "utf-8",
+    text_field: str | None = None,
     seed: int = 0,
     progress: Progress | None = None,
 ) -> Trained:
@@ -59,7 +60,7 @@ def train_tokenizer(
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise UserError(f"{out} already exists; choose another --out")
     config = DataConfig(list(data), encoding=encoding)
-    sources = find_sources(config.data, encoding)["train"]
+    sources = find_sources(config.data, encoding, text_field=text_field)["train"]
     sample = _sample(Reader(sources), seed, progress)
     if not any(passage.strip() for passage in sample):
         raise empty_error(sources)

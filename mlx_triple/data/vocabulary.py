@@ -83,6 +83,11 @@ def standardise(definition: Definition, settings: dict[str, Any]) -> tuple[Defin
     return definition, roles
 
 
+def is_standardised(definition: Definition) -> bool:
+    """Whether `standardise` wrote this definition, as it did that of every run."""
+    return list((definition.get("post_processor") or {}).get("special_tokens", ())) == ["BOS"]
+
+
 def special_spellings(definition: Definition) -> list[str]:
     return [token["content"] for token in definition["added_tokens"] if token["special"]]
 
