@@ -99,7 +99,7 @@ def to_chat(row: Any, origin: str = "the prompt") -> Chat:
 
 
 def _present(fields: dict[str, Any], keep_blank: bool = False) -> dict[str, Any]:
-    absent = (None,) if keep_blank else (None, "", [])
+    absent: list[Any] = [None] if keep_blank else [None, "", []]
     return {name: value for name, value in fold_names(fields).items() if value not in absent}
 
 
@@ -107,6 +107,9 @@ def _exchange(row: dict[str, Any], request: str, reply: str, origin: str) -> lis
     """The messages of a request and its reply, after Alpaca's `history`. Their fields leave `row`."""
 
     def turns(value: Any, field: str, role: str) -> list[Any]:
+        if isinstance(value, str) and value.startswith('[{"role"'):  # messages in a table's cell
+            with suppress(UserError):
+                return _list(value, field, origin)
         if isinstance(value, list):
             return value
         return [{"role": role, "content": checked_text(_spelled(value), field, origin)}]
@@ -160,7 +163,8 @@ def _content(value: Any, origin: str) -> tuple[str, str]:
     """The text and the reasoning of a string, or of a list of typed parts."""
     if not isinstance(value, list):
         return checked_text(value, "content", origin), ""
-    text, reasoning = [], []
+    text: list[str] = []
+    reasoning: list[str] = []
     for part in value:
         part = _present(part, keep_blank=True) if isinstance(part, dict) else {"text": part}
         kind = part.get("type", "text")

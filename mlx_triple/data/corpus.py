@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,15 +48,16 @@ def prepare_corpus(
 
     Data that differs from `unchanged`, the fingerprints of an earlier start, is refused before tokenizing.
     """
-    named_val = (
-        find_sources(config.val_data, config.encoding, scoring=True)["valid"] if config.val_data else []
+    find = partial(
+        find_sources, encoding=config.encoding, text_field=config.text_field, version=config.version
     )
-    found = find_sources(config.data, config.encoding)
+    named_val = find(config.val_data, scoring=True)["valid"] if config.val_data else []
+    found = find(config.data)
     val_sources = named_val or found["valid"]
     train_sources = _without(found["train"], val_sources)
     if unchanged is not None:
         _check_unchanged(unchanged, fingerprint(train_sources) | fingerprint(val_sources))
-    store = open_store(train_sources, tokenizer, config.mask_prompt, progress)
+    store = open_store(train_sources, tokenizer, config.replies_only, progress)
     if config.mask_prompt and not store.chats:
         raise UserError(
             "--mask-prompt needs 'messages' or 'prompt' and 'completion' rows, and the data has none"
@@ -63,7 +65,7 @@ def prepare_corpus(
     tokenizer = tokenizer.with_chat(store.chats > 0)
     train, fingerprints = _stream(store, tokenizer, config.pack), store.fingerprints
     if val_sources:
-        store = open_store(val_sources, tokenizer, config.mask_prompt, progress)
+        store = open_store(val_sources, tokenizer, config.replies_only, progress)
         val, fingerprints = _stream(store, tokenizer, config.pack), fingerprints | store.fingerprints
     else:
         train, val = hold_out(train, store.bounds, config.val_fraction, whole_documents=store.chats > 0)
@@ -77,13 +79,14 @@ def load_stream(
     *,
     split: str = "train",
     encoding: str = "utf-8",
+    text_field: str | None = None,
     mask_prompt: bool = False,
     pack: bool = True,
     progress: Progress | None = None,
 ) -> TokenStream:
     """All the tokens of `paths`. Of a name or a folder with splits, those of `split`: train or valid."""
     config = DataConfig(paths, encoding=encoding)  # type: ignore[arg-type]
-    sources = find_sources(config.data, encoding, scoring=split == "valid")[split]
+    sources = find_sources(config.data, encoding, scoring=split == "valid", text_field=text_field)[split]
     return _stream(open_store(sources, tokenizer, mask_prompt, progress), tokenizer, pack)
 
 
@@ -99,7 +102,8 @@ def _without(train: list[Source], val: list[Source]) -> list[Source]:
 def _stream(store: Store, tokenizer: Tokenizer, pack: bool) -> TokenStream:
     bounds = store.bounds[[0, -1]] if pack else store.bounds
     spans = np.stack([bounds[:-1], bounds[1:]], axis=1)
-    return TokenStream(store.codes, spans, tokenizer.pad_id, pack, tokenizer.byte_lengths * store.byte_scale)
+    byte_lengths = tokenizer.byte_lengths * store.byte_scale if store.faithful else None
+    return TokenStream(store.codes, spans, tokenizer.pad_id, pack, byte_lengths)
 
 
 def _check_fit(train: TokenStream, val: TokenStream, seq_len: int) -> None:

@@ -70,7 +70,8 @@ def _rules(folder: Path) -> Rules:
 
 def _outer_rules(folder: Path) -> Rules:
     """Those of the repository around `folder`, unless they ignore it whole."""
-    folder, rules = folder.resolve(), []
+    folder = folder.resolve()
+    rules: Rules = []
     for parent in (folder, *folder.parents):
         rules = (_rules(parent) if parent != folder else []) + rules
         if (parent / ".git").exists():

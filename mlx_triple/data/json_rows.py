@@ -41,7 +41,7 @@ def json_rows(name: str, blocks: Iterator[str]) -> Iterator[tuple[str, Any]]:
         if character != "[":
             yield cursor.take()
             continue
-        origin, messages = cursor.origin, []
+        origin, messages = cursor.origin, list[Any]()
         cursor.place += 1
         while (character := cursor.peek()) != "]":
             if not character:

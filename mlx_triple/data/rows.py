@@ -26,7 +26,7 @@ def read_rows(name: str, rows: Iterator[tuple[str, Any]], text_field: str | None
         if isinstance(row, str):
             yield checked_text(row, "text", origin)
         elif not isinstance(row, dict | list):
-            raise UserError(f'{origin}: a row must be a JSON object, such as {{"text": "..."}}')
+            raise UserError(f'{origin}: a row must be one JSON object, such as {{"text": "..."}}')
         elif isinstance(row, list) or (not field and is_chat(row)):
             yield to_chat(row, origin)
         elif (text := row.get(field or "text")) is not None:

@@ -13,7 +13,7 @@ from ..errors import UserError
 
 BLOCK_CHARACTERS = 1 << 18
 
-COMPRESSIONS = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".xz": "xz", ".bz2": "bz2"}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bzip2"}
 ROW_FORMATS = {
     ".jsonl": "json",
     ".ndjson": "json",
@@ -72,7 +72,7 @@ def text_blocks(source: Source, file: IO[bytes], size: int | None = None) -> Ite
     line, first = 1, True
     for block in _decoded(source, file, size or BLOCK_CHARACTERS):
         if source.version > 1 and (reason := _why_not_text(block, first)):
-            raise UserError(f"{source.name} is not text: {reason}")
+            raise UserError(f"{source.name} is not {source.encoding} text: {reason}")
         if (bad := first_surrogate(block)) is not None:
             raise _undecodable(source, line + block.count("\n", 0, bad))
         yield block.removeprefix("\ufeff") if first else block
@@ -80,9 +80,10 @@ def text_blocks(source: Source, file: IO[bytes], size: int | None = None) -> Ite
 
 
 def _decoded(source: Source, file: IO[bytes], size: int) -> Iterator[str]:
-    compression = COMPRESSIONS.get(source.path.suffix.lower())
+    suffix = source.path.suffix.lower()
+    compression = COMPRESSIONS.get(suffix)
     try:
-        binary = xopen(file, "rb", threads=0, format=compression) if compression else file
+        binary = xopen(file, "rb", threads=0, format=suffix[1:4]) if compression else file
         with io.TextIOWrapper(binary, source.encoding, _MARK_UNDECODABLE) as text:
             while block := text.read(size):
                 yield block
@@ -91,7 +92,7 @@ def _decoded(source: Source, file: IO[bytes], size: int) -> Iterator[str]:
     except Exception as error:  # each decompressor has errors of its own
         if not compression:
             raise
-        raise UserError(f"{source.name} is not a whole .{compression} file: {error}") from error
+        raise UserError(f"{source.name} is not a whole {compression} file: {error}") from error
 
 
 def _why_not_text(block: str, first: bool) -> str | None:

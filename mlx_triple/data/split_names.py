@@ -20,6 +20,7 @@ _SPLITS = {
 _FILLERS = ("of", "data", "dataset", "set", "split", "part", "shard", "corpus", "text")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_A-Za-z]+")
 _JOINED = re.compile(r"(?<=held)[-_ ]out|(?<=hold)[-_ ]out|(?<=[a-z])(?:set|data)(?![a-z])", re.I)
+_HASH = re.compile(r"\b[0-9a-f]{8,}\b")
 _CODE = (
     ".c .cc .cjs .clj .cpp .cs .css .cu .cuh .dart .erl .ex .go .h .hpp .hs .ipynb .java .jl .js .jsx .kt "
     ".lua .m .metal .mjs .ml .mm .php .pl .py .pyi .r .rb .rs .scala .sh .sql .swift .ts .tsx .vue .zig"
@@ -69,7 +70,7 @@ def _names(path: PurePath) -> Iterator[str]:
 
 def _parse(name: str) -> tuple[str | None, tuple[str, ...], bool]:
     """A name's split, its other words, and whether it ends in a word that can only mean validation."""
-    name = _JOINED.sub(lambda match: "out" if match[0].lower().endswith("out") else "", name)
+    name = _JOINED.sub(lambda match: "out" if match[0].lower().endswith("out") else "", _HASH.sub("", name))
     words = [word for word in map(str.lower, _WORD.findall(name)) if word not in _FILLERS]
     for index in reversed(range(len(words))):
         if words[index] in _SPLITS:

@@ -9,6 +9,7 @@ import hashlib
 import json
 import logging
 import mmap
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,11 +24,12 @@ from .encoder import encode_documents
 from .fingerprints import changes, fingerprint
 from .readers import Progress, Reader
 from .sources import Source, empty_error
+from .tally import report
 from .tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 2  # raise it whenever the same files would give other codes
+FORMAT = 3  # raise it whenever the same files would give other codes
 
 
 class Store(NamedTuple):
@@ -36,6 +38,7 @@ class Store(NamedTuple):
     chats: int
     byte_scale: float  # true bytes of text for each byte that its tokens spell
     fingerprints: dict[str, str]  # the SHA-256 of each file, by name
+    faithful: bool  # whether the tokens spell the text
 
 
 def open_store(
@@ -45,8 +48,8 @@ def open_store(
     progress: Progress | None = None,
 ) -> Store:
     """The tokens of `sources`, from the cache unless a file's content has changed."""
-    files = [[str(source.path.resolve()), source.format, source.encoding] for source in sources]
-    key = json.dumps([FORMAT, files, tokenizer.fingerprint, mask_prompt])
+    files = [[str(source.path.resolve()), *source.reading] for source in sources]
+    key = json.dumps([FORMAT, files, tokenizer.fingerprint])
     folder = cache_dir() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # tokens give away the text
     dtype = np.dtype("<i2" if tokenizer.vocab_size <= 1 << 15 else "<i4")
@@ -58,8 +61,8 @@ def open_store(
         lock.acquire()
     try:
         manifest = _read_manifest(folder, dtype)
-        digests, template = fingerprint(sources), tokenizer.template.source
-        # A run keeps no template unless it has chats, and must find its entry again without one.
+        digests, template = fingerprint(sources), [tokenizer.template.source, mask_prompt]
+        # The template and the masking matter only to chats.
         if (
             not manifest
             or manifest["digests"] != [*digests.values()]
@@ -76,6 +79,7 @@ def open_store(
             manifest["chats"],
             manifest["text_bytes"] / manifest["token_bytes"] if manifest["token_bytes"] else 1.0,
             digests,
+            report(manifest["tally"], sources),
         )
     finally:
         lock.release()
@@ -114,7 +118,7 @@ def _build(
     """Write `codes` and `bounds`, and return their counts."""
     _clear(folder)
     counts = dict.fromkeys(("tokens", "documents", "chats", "text_bytes", "token_bytes"), 0)
-    reader = Reader(sources)
+    reader, tally = Reader(sources), Counter[str]()
     try:
         with (folder / "codes").open("wb") as codes, (folder / "bounds").open("wb") as bounds:
             for part in encode_documents(reader, tokenizer, mask_prompt):
@@ -122,12 +126,14 @@ def _build(
                 bounds.write((part.starts + counts["tokens"]).astype("<i8").data)
                 amounts = (len(part.codes), len(part.starts), part.chats, part.text_bytes, part.token_bytes)
                 counts = {name: counts[name] + amount for name, amount in zip(counts, amounts, strict=True)}
+                tally.update(part.tally)
                 if progress:
                     progress(reader.bytes_read, reader.total_bytes)
             bounds.write(counts["tokens"].to_bytes(8, "little"))
         sync(folder / "codes")
         sync(folder / "bounds")
         if not counts["tokens"]:
+            report(tally, sources)
             raise empty_error(sources)
     except BaseException as error:
         _clear(folder)
@@ -136,7 +142,7 @@ def _build(
                 f"no room for tokens in {folder.parent}; set MLX_TRIPLE_CACHE to a larger disk"
             ) from error
         raise
-    return counts
+    return {**counts, "tally": tally}
 
 
 def _clear(folder: Path) -> None:

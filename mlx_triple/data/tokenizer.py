@@ -70,7 +70,7 @@ class Tokenizer:
     def encode_prompt(self, text: str, chat: bool | None = None) -> list[int]:
         """`text` as training data began: after BOS, or as a user's turn in a run trained on chats."""
         if self.chat if chat is None else chat:
-            return self.encode_chat([{"role": "user", "content": text}])
+            return self.encode_chat([{"role": "user", "content": _valid(text)}])
         return [self.bos_id, *self.encode(text)]
 
     def encode_chat(self, messages: list[dict[str, Any]] | Chat) -> list[int]:

@@ -51,7 +51,7 @@ def read(path: Path) -> tuple[Definition, dict[str, Any]]:
     content = path.read_bytes()
     if path.suffix == ".json":
         definition = json.loads(content)
-        if "model" not in definition:
+        if path.name != DEFINITION and not {"model", "added_tokens"} <= set(definition):
             raise _unknown_format(path)
     else:
         definition, settings = _sentencepiece(path, content)
@@ -77,11 +77,13 @@ def _sentencepiece(path: Path, content: bytes) -> tuple[Definition, dict[str, An
 
     from .sentencepiece_model import convert
 
+    # Llama 3 keeps tiktoken's list of tokens and ranks under SentencePiece's name.
+    if re.match(rb"\S+ 0\r?\n", content):
+        raise _unknown_format(path)
     try:
         return convert(content)
-    except DecodeError:
-        # Llama 3 keeps tiktoken's list of tokens and ranks under SentencePiece's name.
-        if path.suffix != ".model" or re.match(rb"\S+ 0\r?\n", content):
+    except (DecodeError, ValueError):
+        if path.suffix != ".model":
             raise _unknown_format(path) from None
         raise
 

@@ -130,8 +130,8 @@ def test_data_that_cannot_be_divided_or_scored(tmp_path):
         corpus_of(tmp_path, prose(50), mask_prompt=True)
     with pytest.raises(UserError, match="no reply begins within --seq-len 16"):
         corpus_of(tmp_path, chats, "a.jsonl", mask_prompt=True, pack=False)
-    with pytest.raises(UserError, match=r"line 4: --mask-prompt needs a message with the role assistant"):
-        corpus_of(tmp_path, chats + json_lines([{"messages": CHAT[:2]}]), "a.jsonl", mask_prompt=True)
+    with pytest.raises(UserError, match="1 chats have no reply to score"):
+        corpus_of(tmp_path, json_lines([{"messages": CHAT[:2]}]), "a.jsonl", mask_prompt=True)
 
 
 def test_masked_chats_score_only_replies_and_keep_the_template(tmp_path):

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -28,7 +29,7 @@ def served(tmp_path, monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            content = files.get(self.path)
+            content = files.get(self.path.partition("?")[0])
             self.send_response(404 if content is None else 200)
             if content is None:
                 self.send_header("X-Error-Code", "EntryNotFound")
@@ -39,7 +40,7 @@ def served(tmp_path, monkeypatch):
 
         def do_GET(self):
             self.do_HEAD()
-            self.wfile.write(files.get(self.path, b""))
+            self.wfile.write(files.get(self.path.partition("?")[0], b""))
 
         def log_message(self, *args):
             pass
@@ -91,7 +92,53 @@ def test_the_minimind_corpus(served, tmp_path, monkeypatch):
     assert read_documents(*saved.resolved().data) == ["你好", "hello"]
 
 
-@pytest.mark.parametrize("name", ["wikitext-2", "minimind"])
+def test_minimind_sft(served):
+    row = {"conversations": [{"role": "user", "content": "你好"}, {"role": "assistant", "content": "好"}]}
+    served["/datasets/jingyaogong/minimind_dataset/resolve/main/sft_t2t_mini.jsonl"] = json_lines(
+        [row]
+    ).encode()
+    assert read_documents("minimind-sft") == ["user:\n你好\nassistant:\n好"]
+
+
+def publish(served, files, revision="main", size=9):
+    listing = [{"type": "file", "path": name, "size": size, "oid": "0"} for name in files]
+    served[f"/api/datasets/ann/tales/tree/{revision}"] = json.dumps(listing).encode()
+    served |= {f"/datasets/ann/tales/resolve/{revision}/{name}": data for name, data in files.items() if data}
+
+
+def test_any_hub_data_set_gives_its_splits_and_fetches_nothing_else(served):
+    unfetched = dict.fromkeys(
+        ["README.md", "notes.txt", "tales.py", "dataset_infos.json", "data/test-0.parquet"]
+    )
+    train = {f"data/train-{n}-of-2.parquet": parquet([f"tale {n}"]) for n in (1, 0)}
+    publish(served, {**train, "data/dev.csv": b"text\nheld out\n", **unfetched})
+    for _ in range(2):
+        config = DataConfig(["hub:ann/tales"]).resolved()
+        assert read_documents(*config.data) == ["tale 0", "tale 1"]
+        assert read_documents(*config.data, split="valid") == ["held out"]
+        served.pop("/api/datasets/ann/tales/tree/main", None)  # the second start does without the listing
+
+
+def test_a_part_or_a_revision_of_a_hub_data_set(served):
+    publish(served, {"en/train.txt": b"hello", "fr/train.txt": b"salut"})
+    publish(served, {"old.txt": b"before"}, revision="v1")
+    with pytest.raises(UserError, match="several subsets: en, fr; name one, as in hub:ann/tales/fr"):
+        read_documents("hub:ann/tales")
+    assert read_documents("hub:ann/tales/fr") == read_documents("hub:ann/tales/fr/train.txt") == ["salut"]
+    assert read_documents("hub:ann/tales/*/train.txt") == ["hello", "salut"]
+    assert read_documents("hub:ann/tales@v1") == ["before"]
+    for entry, message in [("hub:ann/tales/de", "has no text"), ("hub:tales", "write hub:owner/name")]:
+        with pytest.raises(UserError, match=message):
+            read_documents(entry)
+
+
+def test_a_hub_data_set_larger_than_the_disk_is_not_begun(served):
+    publish(served, {"train.txt": None}, size=10**18)
+    with pytest.raises(UserError, match=r"needs 1,000,000,000\.0 GB.*name a part"):
+        read_documents("hub:ann/tales")
+
+
+@pytest.mark.parametrize("name", ["wikitext-2", "minimind", "hub:ann/none"])
 def test_a_failed_download_is_an_error(served, name):
     with pytest.raises(UserError, match=r"could not download .*404.*--data"):
         read_documents(name)

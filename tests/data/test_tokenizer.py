@@ -1,16 +1,18 @@
 import json
 import random
+import re
 
 import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
 
-from mlx_triple.data.chat import Chat
+from mlx_triple.data.chat import Chat, to_chat
 from mlx_triple.data.corpus import load_stream
 from mlx_triple.data.tokenizer import Tokenizer, load_tokenizer
 from mlx_triple.data.vocabulary import byte_definition
 from mlx_triple.errors import UserError
+from tests.data.chats import TOOL_USE
 from tests.data.support import AWKWARD, BOS, BYTES, CHAT, EOS, PAD, ids_of, prose, write
 
 
@@ -78,6 +80,10 @@ def test_mlx_lm_reads_a_chat_run_with_the_same_ids(tokenizer, tmp_path):
     tokenizer.with_chat(True).save(tmp_path / "run")
     theirs = load_with_mlx_lm(tmp_path / "run")
     assert theirs.apply_chat_template(CHAT[:4], add_generation_prompt=True) == tokenizer.encode_chat(CHAT[:4])
+    tools = to_chat(TOOL_USE)
+    assert theirs.apply_chat_template(
+        tools.messages, tools=tools.tools, add_generation_prompt=True
+    ) == tokenizer.encode_chat(tools)
     theirs.save_pretrained(tmp_path / "converted")  # as mlx_lm.convert does
     assert load_tokenizer(tmp_path / "converted").encode_prompt("Hi") == tokenizer.encode_chat(
         [{"role": "user", "content": "Hi"}]
@@ -118,10 +124,64 @@ def test_a_failing_template_names_the_row():
         tokenizer.encode_chats([Chat(CHAT, origin="chats.jsonl, line 3")], mask_prompt=False)
 
 
-def test_byte_counts_are_true_for_every_tokenizer(tokenizer, tmp_path):
+def test_byte_counts_are_true_or_absent_for_every_tokenizer(tokenizer, kind, tmp_path):
     text = prose(500) + AWKWARD
     stream = load_stream(write(tmp_path / "a.txt", text), tokenizer)
-    assert stream.byte_lengths[ids_of(stream)].sum() == pytest.approx(len(text.encode()))
+    if kind == "stock":  # it drops line breaks, and has no spelling for some characters
+        assert stream.byte_lengths is None
+    else:
+        assert stream.byte_lengths[ids_of(stream)].sum() == pytest.approx(len(text.encode()))
+
+
+@pytest.mark.parametrize(
+    ("text", "notice"),
+    [
+        ("a雨ab", "25.0% of the tokens are unknown"),
+        ("abAB", "0.0% of the tokens .* about 50.0% of the bytes"),
+    ],
+)
+def test_a_tokenizer_that_cannot_spell_the_text_gives_no_bits_per_byte(tmp_path, caplog, text, notice):
+    engine = tokenizers.Tokenizer(tokenizers.models.BPE({"?": 0, "a": 1, "b": 2}, [], unk_token="?"))
+    engine.normalizer = tokenizers.normalizers.Lowercase()
+    tokenizer, path = Tokenizer(json.loads(engine.to_str()), {}), write(tmp_path / "a.txt", text * 5000)
+    for _ in range(2):  # the second time from the cache
+        caplog.clear()
+        assert load_stream(path, tokenizer).byte_lengths is None
+        assert re.search(notice, caplog.text)
+    assert load_stream(write(tmp_path / "b.txt", "abba"), tokenizer).byte_lengths is not None
+
+
+def test_a_template_outlives_pretraining_unseen_by_mlx_lm(tmp_path):
+    template = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
+    Tokenizer(byte_definition(), {"chat_template": template}).with_chat(False).save(tmp_path / "run")
+    theirs = load_with_mlx_lm(tmp_path / "run")
+    assert not theirs.has_chat_template
+    theirs.save_pretrained(tmp_path / "converted")
+    for folder in ("run", "converted"):
+        again = load_tokenizer(tmp_path / folder)
+        assert again.encode_prompt("a") == [BOS, 97]
+        assert again.with_chat(True).encode_prompt("a") == [*b"[user] a", EOS]
+
+
+def test_a_run_that_lost_its_tokenizers_settings_is_refused(tmp_path):
+    BYTES.with_chat(True).save(tmp_path)
+    write(tmp_path / "config.json", "{}")
+    (tmp_path / "tokenizer_config.json").unlink()
+    with pytest.raises(UserError, match=r"tokenizer_config\.json is missing"):
+        load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("tokenizer.model", "IQ== 0\nIg== 1\n"),
+        ("vocab.json", '{"a": 0, "model": 1}'),
+        ("vocab.txt", "[PAD]\na\n"),
+    ],
+)
+def test_another_tokenizer_format_is_not_called_damaged(tmp_path, name, content):
+    with pytest.raises(UserError, match="in no tokenizer format that can be read"):
+        load_tokenizer(write(tmp_path / name, content))
 
 
 def test_a_tokenizer_that_cuts_pads_and_has_no_end_token(tmp_path):
