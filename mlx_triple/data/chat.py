@@ -66,7 +66,7 @@ def _layout(row: dict[str, Any]) -> tuple[str, ...]:
     # The later pairs have everyday names, and beside a `text` they are only notes about it.
     for pair in _PAIRS[:2] if row.get("text") else _PAIRS:
         request, reply = map(row.get, pair)
-        if request is not None and reply is not None and (request or reply):
+        if reply is not None and (request or (reply and request == "" and pair in _PAIRS[:2])):
             return pair
     return ()
 
@@ -123,7 +123,9 @@ def _exchange(row: dict[str, Any], request: str, reply: str, origin: str) -> lis
     for name in ("input", "context"):
         if isinstance(asked, str) and isinstance(row.get(name), str) and (detail := row.pop(name)).strip():
             asked = f"{asked}\n\n{detail}"
-    return messages + turns(asked, request, "user") + turns(row.pop(reply), reply, "assistant")
+    answer = row.pop(reply)
+    unanswered = [{"role": "assistant", "weight": 0}] if answer == "" else []  # a blank cell teaches nothing
+    return messages + turns(asked, request, "user") + (unanswered or turns(answer, reply, "assistant"))
 
 
 def _spelled(value: Any) -> Any:

@@ -4,12 +4,15 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
+from typing import Any
 
 from pathspec import GitIgnoreSpec
 
 from ..errors import UserError
 from .json_rows import holds_rows
+from .rows import FIELDS
 from .source_file import PLAIN_TEXT, ROW_FORMATS, Source, extension, text_blocks
 from .split_names import is_source_tree
 
@@ -35,8 +38,7 @@ def walk(folder: Path, use_gitignore: bool) -> tuple[list[Path], list[Path]]:
     for here, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         parent = Path(here)
         # A link may lead back to a folder already read, and `--data .` has the runs' own logs below it.
-        is_run = "model.safetensors" in names or {"settings.json", "metrics.jsonl"} <= set(names)
-        if (real := parent.resolve()) in seen or (is_run and parent != folder):
+        if (real := parent.resolve()) in seen or (parent != folder and is_run(parent)):
             folders.clear()
             continue
         seen.add(real)
@@ -61,11 +63,19 @@ def walk(folder: Path, use_gitignore: bool) -> tuple[list[Path], list[Path]]:
     return sorted(files), sorted(ignored)
 
 
+def is_run(folder: Path) -> bool:
+    has_logs = (folder / "settings.json").exists() and (folder / "metrics.jsonl").exists()
+    return has_logs or (folder / "model.safetensors").exists()
+
+
 def _rules(folder: Path) -> Rules:
     if not (path := folder / ".gitignore").is_file():
         return []
-    lines = path.read_text("utf-8-sig", "surrogateescape").splitlines()
-    return [(folder, GitIgnoreSpec.from_lines(lines))]
+    patterns: list[Any] = []
+    for line in path.read_text("utf-8-sig", "surrogateescape").splitlines():
+        with suppress(ValueError, re.error):  # git also passes over a pattern that it cannot read
+            patterns += GitIgnoreSpec.from_lines([line]).patterns
+    return [(folder, GitIgnoreSpec(patterns))]
 
 
 def _outer_rules(folder: Path) -> Rules:
@@ -88,11 +98,13 @@ def _ignores(rules: Rules, path: Path, is_folder: bool) -> bool | None:
     return None
 
 
-def readable(files: Iterable[Path], encoding: str) -> tuple[dict[Path, int], dict[str, list[Path]]]:
+def readable(
+    files: Iterable[Path], encoding: str, text_field: str | None
+) -> tuple[dict[Path, int], dict[str, list[Path]]]:
     """The sizes of the files that are text or rows, and the other files by the reason."""
     sizes: dict[Path, int] = {}
-    left: dict[str, list[Path]] = {f"not {encoding} text": [], "not rows": [], "tables among code": []}
-    not_text, not_rows, among_code = left.values()
+    left: dict[str, list[Path]] = {f"not {encoding} text": [], "not rows": [], "tables beside the text": []}
+    not_text, not_rows, beside = left.values()
     for file in files:
         kind = extension(file)
         if kind in DATA and kind != ".json":
@@ -103,10 +115,16 @@ def readable(files: Iterable[Path], encoding: str) -> tuple[dict[Path, int], dic
             not_rows.append(file)
         else:
             sizes[file] = file.stat().st_size
+    # Among code, or among larger texts, a table is an index or a fixture unless its fields say otherwise.
+    tables = [file for file in sizes if extension(file) in (".json", ".csv", ".tsv")]
     if is_source_tree(sizes):
-        among_code += [file for file in sizes if extension(file) in (".json", ".csv", ".tsv")]
-        for file in among_code:
-            del sizes[file]
+        beside += tables
+    elif 2 * sum(sizes[file] for file in tables) < sum(sizes.values()):
+        names = "|".join(map(re.escape, [text_field] if text_field else FIELDS))
+        field = re.compile(rf'(?:^|[",;|\t]) *(?:{names}) *(?:[",;|\t]|$)', re.I | re.M)
+        beside += [file for file in tables if not field.search((_start(file, encoding) or "")[:1024])]
+    for file in beside:
+        del sizes[file]
     return sizes, left
 
 

@@ -63,7 +63,9 @@ def _only_text_field(name: str, rows: list[Any]) -> str | None:
 
 
 def _is_prose(value: str) -> bool:
-    return len(value.split(maxsplit=2)) > 2 or (len(value) > 8 and not value.isascii())
+    return sum(word[0].isalpha() for word in value[:200].split()) > 2 or (
+        len(value) > 8 and not value.isascii()
+    )
 
 
 def _listed(names: Any) -> str:

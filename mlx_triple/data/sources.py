@@ -40,7 +40,9 @@ def find_sources(
     """
     names = [str(entry) for entry in entries]
     # Every path is checked before the first download starts.
-    local = {name: _local(name, encoding, scoring, version) for name in names if not dataset_name(name)}
+    local = {
+        name: _local(name, encoding, scoring, text_field, version) for name in names if not dataset_name(name)
+    }
     if not scoring:
         _note_held_out_names([Path(name) for name in local if Path(name).is_file()])
     parts = (local.get(name) or _downloaded(name.removeprefix("hub:"), scoring) for name in names)
@@ -117,23 +119,24 @@ def _hub_data(name: str, listing: Mapping[str, int], part: str) -> dict[PurePosi
     return sizes
 
 
-def _local(entry: str, encoding: str, scoring: bool, version: int) -> Splits:
+def _local(entry: str, encoding: str, scoring: bool, text_field: str | None, version: int) -> Splits:
     path = Path(entry).expanduser()
     if not exists(entry):
         what = "no file matches" if _WILDCARD.search(entry) else "no such file or folder:"
         raise UserError(f"{what} {entry} (the named data sets are {', '.join(DATASETS)} and hub:owner/name)")
     if path.is_file():
         return {"train": [Source(str(path), path, format_of(path), encoding)]}
-    if not path.exists():
-        root, matches = _matches(path)
-        files = {file for match in matches for file in (_files(match)[0] if match.is_dir() else [match])}
-        splits = _among(entry, root, sorted(files), [], encoding, scoring)
-    elif not path.is_dir():
+    if path.exists() and not path.is_dir():
         raise UserError(f"{entry} is a pipe or a device, which cannot be read twice; save it to a file")
-    elif version == 1:
+    if version == 1:
         splits = format1.choose(path, folders.walk(path, use_gitignore=False)[0], scoring)
     else:
-        splits = _among(entry, path, *_files(path), encoding, scoring)
+        root, files, ignored = (path, *_in_folder(path)) if path.is_dir() else (*_in_glob(path), [])
+        sizes, left = folders.readable(files, encoding, text_field)
+        left["ignored by git"] = ignored
+        left = {reason: [file.relative_to(root) for file in files] for reason, files in left.items()}
+        chosen = _choose(entry, {file.relative_to(root): size for file, size in sizes.items()}, scoring, left)
+        splits = {split: [root / file for file in files] for split, files in chosen.items()}
     if not any(splits.values()):
         raise UserError(f"{entry} holds no text or rows")
     return {
@@ -145,7 +148,7 @@ def _local(entry: str, encoding: str, scoring: bool, version: int) -> Splits:
     }
 
 
-def _files(folder: Path) -> tuple[list[Path], list[Path]]:
+def _in_folder(folder: Path) -> tuple[list[Path], list[Path]]:
     files, ignored = folders.walk(folder, use_gitignore=True)
     # A folder of data may ignore all of itself, only to stay out of git.
     return (files, ignored) if files else folders.walk(folder, use_gitignore=False)
@@ -159,15 +162,10 @@ def _matches(pattern: Path) -> tuple[Path, list[Path]]:
     return root, [root / name for name in names]
 
 
-def _among(
-    entry: str, root: Path, files: list[Path], ignored: list[Path], encoding: str, scoring: bool
-) -> dict[str, list[Path]]:
-    """The splits of the files that a folder or a glob gives."""
-    sizes, left = folders.readable(files, encoding)
-    left["ignored by git"] = ignored
-    left = {reason: [path.relative_to(root) for path in paths] for reason, paths in left.items()}
-    splits = _choose(entry, {path.relative_to(root): size for path, size in sizes.items()}, scoring, left)
-    return {split: [root / path for path in paths] for split, paths in splits.items()}
+def _in_glob(pattern: Path) -> tuple[Path, list[Path]]:
+    root, matches = _matches(pattern)
+    files = {file for match in matches for file in (_in_folder(match)[0] if match.is_dir() else [match])}
+    return root, sorted(file for file in files if file.parent == root or not folders.is_run(file.parent))
 
 
 def _choose(

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import TypeVar
 
-from .source_file import COMPRESSIONS, extension
+from .source_file import COMPRESSIONS, ROW_FORMATS, extension
 
 P = TypeVar("P", bound=PurePath)
 
@@ -20,6 +20,7 @@ _SPLITS = {
 _FILLERS = ("of", "data", "dataset", "set", "split", "part", "shard", "corpus", "text")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_A-Za-z]+")
 _JOINED = re.compile(r"(?<=held)[-_ ]out|(?<=hold)[-_ ]out|(?<=[a-z])(?:set|data)(?![a-z])", re.I)
+_CORPORA = (".txt", ".text", ".raw", ".tokens", *ROW_FORMATS)
 _HASH = re.compile(r"\b[0-9a-f]{8,}\b")
 _CODE = (
     ".c .cc .cjs .clj .cpp .cs .css .cu .cuh .dart .erl .ex .go .h .hpp .hs .ipynb .java .jl .js .jsx .kt "
@@ -55,7 +56,10 @@ def divide(sizes: Mapping[P, int]) -> dict[str, list[P]]:
     is_program = is_source_tree(sizes) and (
         not parts["train"] or any(extension(path) in CODE for path in parts["other"])
     )
-    if is_program or not (parts["valid"] or parts["test"]):
+    # Nor is `evaluation.md` one, among many other pages.
+    in_splits = parts["train"] + parts["valid"] + parts["test"]
+    is_manual = len(parts["other"]) > len(in_splits) and not any(extension(p) in _CORPORA for p in in_splits)
+    if is_program or is_manual or not (parts["valid"] or parts["test"]):
         return {"train": list(sizes), "valid": [], "test": [], "other": []}
     return parts if parts["train"] else parts | {"train": parts["other"], "other": []}
 

@@ -27,7 +27,11 @@ def csv_rows(name: str, blocks: Iterator[str], known: Collection[str]) -> Iterat
     delimiter, header, skipped = _layout(name, sample, known)
     if twice := [column for column in header if column and header.count(column) > 1]:
         raise UserError(f"{name} has two columns named {twice[0]!r}")
-    table, line = csv.reader(chain(sample[skipped:], lines), delimiter=delimiter, strict=True), skipped + 1
+    is_spaced = f"{delimiter} " in sample[skipped - 1]  # as typed by hand: id, text
+    table = csv.reader(
+        chain(sample[skipped:], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+    )
+    line = skipped + 1
     try:
         for cells in table:
             if any(cell.strip() for cell in cells[len(header) :]):

@@ -83,6 +83,12 @@ def test_alpacas_input_follows_its_instruction():
     assert chat.unused == ("text", "id")
 
 
+def test_half_a_pair_is_never_trained_as_a_whole_one(tmp_path):
+    assert scored_text(BYTES, {"prompt": "Q", "completion": ""}) == ""
+    with pytest.raises(UserError, match="'instruction' is null"):
+        chats_in(write(tmp_path / "a.jsonl", json_lines([{"instruction": None, "input": "", "output": "A"}])))
+
+
 def test_every_way_to_write_tools_gives_the_same_chat():
     system, ask, _, result, reply = TOOL_USE["messages"]
     spelled = {"name": "tide", "arguments": json.dumps(CALL["arguments"])}

@@ -47,6 +47,19 @@ def test_json_in_a_folder_is_read_if_it_is_rows(tmp_path):
     assert read_documents(tmp_path) == ["array", "lines", "lines", '{"a": 1} is JSON\n']
 
 
+def test_an_index_beside_the_texts_is_left_out(tmp_path):
+    write(tmp_path / "book.txt", "word " * 99)
+    write(tmp_path / "index.csv", "title,about\nThe long book,A tale of words\n")
+    write(tmp_path / "more.csv", "id,Text\n1,more\n")
+    assert chosen(tmp_path) == [["book.txt", "more.csv"], []]
+    assert chosen(tmp_path, text_field="about") == [["book.txt", "index.csv"], []]
+
+
+def test_the_pages_of_a_manual_are_no_splits(tmp_path):
+    pages = ["data.md", "evaluation.md", "install.md", "models.md", "training.md"]
+    assert chosen(fill(tmp_path, pages)) == [pages, []]
+
+
 def test_a_data_file_that_cannot_be_read_is_never_passed_over(tmp_path):
     write(fill(tmp_path, ["a.txt"]) / "b.txt", b"caf\xe9")
     with pytest.raises(UserError, match=r"b\.txt, line 1: not valid utf-8"):
@@ -60,12 +73,12 @@ def test_source_code_has_no_splits_and_leaves_out_what_git_ignores(tmp_path, not
     write(tmp_path / ".git" / "HEAD", "")
     write(tmp_path / ".gitignore", "old.py\n*.txt\n")
     write(source / ".gitignore", "\ufeff*.gen.py\r\n/build/\r\n")
-    write(source / "lib" / ".gitignore", "!keep.gen.py\n")
+    write(source / "lib" / ".gitignore", "!keep.gen.py\n!\nbroken\\\n")
     for number in range(15):
         write(source / f"{number}.{'png' if number % 3 else 'ico'}", PICTURE)
     assert chosen(source) == [kept, []]
     assert (
-        "left out 10 .png, 5 .ico (not utf-8 text); a.csv (tables among code); "
+        "left out 10 .png, 5 .ico (not utf-8 text); a.csv (tables beside the text); "
         "a.gen.py, build, lib/b.gen.py, lib/old.py (ignored by git)."
     ) in notices.text
 

@@ -130,6 +130,7 @@ def test_rows_come_back_from_every_format_at_any_block_size(tmp_path, monkeypatc
         'sep=;\r\nID; Text\r\n1;"He said ""hi"", twice."\r\n;\r\n\r\n2;Two words here;;\r\n',
         'My stories,\n,\n,story\n0,"He said ""hi"", twice."\n1,Two words here\n2,\n',
         'review\tlabel\n"He said ""hi"", twice."\tgood\nreview\tlabel\nTwo words here\tbad',
+        'date, story\n2 May 2024, "He said ""hi"", twice."\n3 May 2024, Two words here\n',
         'Story\nHe said "hi", twice.\nTwo words here\n',
         'title,body\nA long old title,"He said ""hi"", twice."\nAnother,Two words here\n',
     ],
