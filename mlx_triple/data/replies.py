@@ -10,16 +10,17 @@ from .chat import Chat
 from .template import ChatTemplate
 
 # A chat is tokenized whole, and written once more for each reply.
-MOST_CHARACTERS, MOST_MESSAGES = 1_000_000, 1_000
+MOST_BYTES, MOST_MESSAGES = 1_000_000, 1_000
 _CLOSING_TOKENS = 3  # blanks may come before the token that ends a turn
 _READ_HERE = ("role", "content", "reasoning_content", "tool_calls", "weight", "tool_call_id")
 
 
 def check_size(chat: Chat, text: str) -> None:
-    if chat.version > 1 and (len(text) > MOST_CHARACTERS or len(chat.messages) > MOST_MESSAGES):
+    size = len(text.encode())
+    if chat.version > 1 and (size > MOST_BYTES or len(chat.messages) > MOST_MESSAGES):
         raise UserError(
-            f"{chat.origin}: a chat may have {MOST_CHARACTERS:,} characters and {MOST_MESSAGES:,} messages, "
-            f"and this one has {len(text):,} and {len(chat.messages):,}; split it or take it out"
+            f"{chat.origin}: a chat may have {MOST_BYTES:,} bytes and {MOST_MESSAGES:,} messages, "
+            f"and this one has {size:,} and {len(chat.messages):,}; split it or take it out"
         )
 
 

@@ -227,5 +227,5 @@ def test_only_replies_are_scored_by_default(tmp_path, mask_prompt, prompt_is_sco
 
 @pytest.mark.parametrize("messages", [[{"role": "assistant", "content": "a" * 1_000_001}], CHAT * 201])
 def test_a_chat_past_the_limits_is_refused(tmp_path, messages):
-    with pytest.raises(UserError, match="line 1: a chat may have 1,000,000 characters and 1,000 messages"):
+    with pytest.raises(UserError, match="line 1: a chat may have 1,000,000 bytes and 1,000 messages"):
         load_stream(write(tmp_path / "a.jsonl", json_lines([messages])), BYTES)
