@@ -176,10 +176,16 @@ def _choose(
     train, valid, test = parts["train"], parts["valid"], parts["test"]
     if scoring:
         splits = {"valid": valid or test or train}
-    elif train or not (valid and test):
-        splits = {"train": train, "valid": valid} if train else {"train": valid or test}
+    elif train:
+        splits = {"train": train, "valid": valid}
     else:
-        raise UserError(f"{name} has only validation and test parts; to train on a file, name it")
+        splits = {"train": test, "valid": valid} if test else {"train": valid}
+        if sizes:
+            logger.info(
+                "%s has no training split, so its %s split is trained on.",
+                name,
+                "test" if test else "validation",
+            )
     used = {path for paths in splits.values() for path in paths}
     for part, paths in parts.items():
         reason = "in no split" if part == "other" else f"the {part} split"

@@ -140,10 +140,9 @@ def test_only_a_folders_held_out_part_is_scored(tmp_path, other, scored):
     assert documents_of(corpus.val) == [scored]
 
 
-def test_held_out_files_are_trained_on_only_by_name(tmp_path, notices):
+def test_held_out_files_are_trained_on_only_by_name_or_for_lack_of_others(tmp_path, notices):
     fill(tmp_path, ["valid.txt", "test.txt"])
-    with pytest.raises(UserError, match="only validation and test parts"):
-        read_documents(tmp_path)
+    assert chosen(tmp_path) == [["test.txt"], ["valid.txt"]] and "has no training split" in notices.text
     fill(tmp_path, ["train.txt"])
     assert read_documents(tmp_path / "train.txt", tmp_path / "valid.txt") == ["train.txt", "valid.txt"]
     assert "Training on valid.txt (named like held-out data) too" in notices.text
