@@ -108,7 +108,7 @@ class Tracer:
         with dispatch.force("plain"), mock.patch.multiple(mx.fast, **self._fast_ops):
             yield
 
-    def count(self, build: Callable[[], Any], *, compiled: bool, backward: bool) -> Cost:
+    def count(self, build: Callable[[], Any], *, compiled: bool) -> Cost:
         """The cost of the lazy arrays that `build` returns, which may use `mx.compile` and take gradients."""
         dot = io.StringIO()
         mx.export_to_dot(dot, *_arrays(build()))
@@ -116,12 +116,16 @@ class Tracer:
 
         # Only the export has shapes, and it cannot describe fusions, custom functions or mx.contiguous.
         outputs: list[mx.array] = []
-        inline = functools.partialmethod(_inlined, outputs if backward else None)
+        recording: list[list[mx.array]] = []  # holds `outputs` while a gradient is being taken
+        inline = functools.partialmethod(_inlined, recording)
+        transforms: dict[str, Any] = {
+            name: _recorded(getattr(mx, name), recording, outputs) for name in ("grad", "value_and_grad")
+        }
         mx.disable_compile()
         try:
             with (
                 mock.patch.object(mx.custom_function, "__call__", inline),
-                mock.patch.object(mx, "contiguous", self._contiguous),
+                mock.patch.multiple(mx, contiguous=self._contiguous, **transforms),
             ):
                 outputs += _arrays(build())
         finally:
@@ -133,18 +137,32 @@ class Tracer:
         return Cost(+walk.cost.launches, +walk.cost.bytes_moved)
 
 
-def _inlined(function: Any, gradients: list[mx.array] | None, *arguments: Any, **options: Any) -> Any:
-    """Call a custom function's own code, and add what its backward pass computes to `gradients`.
+def _recorded(transform: Any, recording: list[list[mx.array]], gradients: list[mx.array]) -> Any:
+    def transformed(*arguments: Any, **options: Any) -> Any:
+        def call(*inputs: Any, **named: Any) -> Any:
+            recording.append(gradients)
+            try:
+                return transform(*arguments, **options)(*inputs, **named)
+            finally:
+                recording.pop()
+
+        return call
+
+    return transformed
+
+
+def _inlined(function: Any, recording: list[list[mx.array]], *arguments: Any, **options: Any) -> Any:
+    """Call a custom function's own code, and add what its backward pass computes to those being recorded.
 
     Autodiff goes round it, by a detour through complex numbers that the count leaves out.
     """
     forward, backward = (part for part in gc.get_referents(function) if not isinstance(part, type))
     primals = tree_map(lambda x: mx.stop_gradient(x) if isinstance(x, mx.array) else x, arguments)
     outputs = forward(*primals, **options)
-    if gradients is None:
+    if not recording:
         return outputs
     found = backward(primals[0] if len(primals) == 1 else primals, outputs, outputs, **options)
-    gradients += filter(_is_float, _arrays(found))
+    recording[-1] += filter(_is_float, _arrays(found))
     detour = sum(x.astype(_UNCOUNTED).sum() for x in filter(_is_float, _arrays(arguments)))
     return tree_map(lambda y: (y.astype(_UNCOUNTED) + detour).astype(y.dtype) if _is_float(y) else y, outputs)
 

@@ -36,7 +36,6 @@ def _training_step(model: LanguageModel, workload: Workload) -> Callable[[], Any
 
     def build() -> Any:
         trainer = profiling.make_trainer(model, workload)
-        mx.eval(trainer.optimizer.state)
         try:
             with mock.patch.object(mx, "async_eval", submit):
                 next(trainer.run())
@@ -79,7 +78,7 @@ def count(config: ModelConfig, workload: Workload, kernels: bool = True) -> Cost
     }
     with tracer.as_on_a_gpu(kernels):
         mode = workload.mode
-        return tracer.count(builders[mode], compiled=mode != "decode", backward=mode == "train")
+        return tracer.count(builders[mode], compiled=mode != "decode")
 
 
 def tasks(settings: Settings) -> Iterator[Task]:

@@ -10,6 +10,8 @@ from typing import cast
 
 import mlx.core as mx
 
+from .activations import tanh
+
 CHUNK = 16
 # A logit whose sigmoid is exactly 1, so that the step keeps the state and writes nothing.
 HOLD = 1e4
@@ -55,18 +57,7 @@ def _activate(x: mx.array, bias: mx.array | None, mask: mx.array | None, gates: 
     *vectors, logits = mx.split(x.swapaxes(1, 2), [size, 2 * size, 3 * size, 4 * size], axis=-1)
     if bias is not None:
         logits = logits + bias[:, None]
-    return [*(cast(mx.array, _tanh(vector)) for vector in vectors), logits]
-
-
-@mx.custom_function
-def _tanh(x: mx.array) -> mx.array:
-    return mx.tanh(x)
-
-
-@_tanh.vjp
-def _tanh_vjp(_: mx.array, cotangent: mx.array, y: mx.array) -> mx.array:
-    # MLX's own gradient computes a cosh, which costs as much on a CPU as the tanh did.
-    return cotangent * (1 - y * y)
+    return [*map(tanh, vectors), logits]
 
 
 def _recur(gates: mx.array, inputs: mx.array, first: mx.array | None) -> tuple[mx.array, mx.array]:

@@ -9,17 +9,15 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map
 
 from ..data.batches import Batch, BatchSource
 from ..errors import UserError
 from ..models.triple import LanguageModel
 from ..trie.routed_model import routed
 from .loss import vocabulary_loss
-from .optimizers import Optimizer
+from .optimizers import Optimizer, Tree
 from .recipe import Recipe
-
-Tree = Any  # nested dicts and lists of arrays
 
 DTYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16}
 
@@ -46,10 +44,11 @@ class StepResult(NamedTuple):
 class _Update(NamedTuple):
     """A step whose arrays may not have been computed yet."""
 
-    parameters: Tree
-    optimizer_state: Tree
-    loss: mx.array
+    weights: list[mx.array]  # packed by the optimizer
+    moments: Tree
     grad_norm: mx.array
+    parameters: Tree  # views of `weights`
+    loss: mx.array
     tokens: int
     weight: float
     micro_batches: int
@@ -84,8 +83,10 @@ class Trainer:
         self._seed, self._group = seed, group
         self._rank, self._ranks = (group.rank(), group.size()) if group else (0, 1)
         # Compiled apart, so that the model is traced once a batch shape however steps are made up.
-        self._gradients = mx.compile(partial(_gradients, model, DTYPES[dtype], gradient_checkpointing))
-        self._apply = mx.compile(partial(_apply, self.optimizer, recipe.grad_clip))
+        self._gradients = mx.compile(
+            partial(_gradients, model, self.optimizer, DTYPES[dtype], gradient_checkpointing)
+        )
+        self._apply = mx.compile(partial(_apply, self.optimizer))
 
     def run(self, until: int | None = None) -> Iterator[StepResult]:
         """Train up to step `until` (by default the recipe's last), yielding after each update.
@@ -94,31 +95,32 @@ class Trainer:
         loss or gradient is not finite is not applied, and raises `DivergenceError`.
         """
         until = self.recipe.iters if until is None else until
-        parameters = self.model.trainable_parameters()
+        weights = self.optimizer.pack(self.model.trainable_parameters())
+        mx.eval(weights, self.optimizer.moments)
         ahead = None
         while self.step < until:
             started = time.perf_counter()
-            update = ahead or self._build(self.step, parameters, self.optimizer.state)
-            mx.async_eval(update[:4])
+            update = ahead or self._build(self.step, weights, self.optimizer.moments)
+            mx.async_eval(update[:5])
             # The host fetches the next batch and builds its graph while the device works.
             look_ahead = update.micro_batches == 1 and self.step + 1 < until
             ahead = self._build(self.step + 1, *update[:2]) if look_ahead else None
-            mx.eval(update[:4])
+            mx.eval(update[:5])
 
             loss, grad_norm = float(update.loss), float(update.grad_norm)
             if not math.isfinite(loss + grad_norm):
                 what = "the gradient" if math.isfinite(loss) else "the loss"
                 raise DivergenceError(what, self.step + 1, self.recipe)
-            parameters, self.optimizer.state = update[:2]
-            self.model.update(parameters)
+            weights, self.optimizer.moments = update[:2]
+            self.model.update(update.parameters)
             self.step += 1
             seconds = time.perf_counter() - started
             yield StepResult(self.step, loss, update.tokens, seconds, update.weight, grad_norm)
 
-    def _build(self, index: int, parameters: Tree, optimizer_state: Tree) -> _Update:
+    def _build(self, index: int, weights: list[mx.array], moments: Tree) -> _Update:
         batches, weight = self.source.step(index)
         if weight == 0:
-            return _Update(parameters, optimizer_state, mx.zeros(()), mx.zeros(()), 0, 0.0, 0)
+            return _Update(weights, moments, mx.zeros(()), {}, mx.zeros(()), 0, 0.0, 0)
         # Processes average their sums, hence the factor.
         scale = mx.array(self._ranks / weight, mx.float32)
         sums, tokens, count = None, 0, 0
@@ -126,7 +128,7 @@ class Trainer:
             tokens += batch.inputs.size
             if self._rank >= len(batch.inputs):
                 continue
-            part = self._gradients(parameters, self._own_rows(batch), scale, self._dropout_key(index, count))
+            part = self._gradients(weights, self._own_rows(batch), scale, self._dropout_key(index, count))
             if sums is None:
                 sums = part
             else:
@@ -134,11 +136,11 @@ class Trainer:
                 mx.eval(sums)
                 sums = tree_map(mx.add, sums, part)
         if sums is None:
-            sums = mx.zeros(()), tree_map(mx.zeros_like, parameters)
-        loss, gradients = nn.average_gradients(sums, self._group) if self._ranks > 1 else sums
+            sums = mx.zeros(()), mx.zeros(sum(vector.size for vector in weights))
+        loss, gradient = nn.average_gradients(sums, self._group) if self._ranks > 1 else sums
         factor = mx.array(self.recipe.rate_factor(index), mx.float32)
-        parameters, optimizer_state, grad_norm = self._apply(parameters, optimizer_state, gradients, factor)
-        return _Update(parameters, optimizer_state, loss, grad_norm, tokens, float(weight), count)
+        weights, moments, grad_norm, parameters = self._apply(weights, moments, gradient, factor)
+        return _Update(weights, moments, grad_norm, parameters, loss, tokens, float(weight), count)
 
     def _own_rows(self, batch: Batch) -> dict[str, mx.array]:
         rows = slice(self._rank, None, self._ranks)
@@ -157,17 +159,18 @@ class Trainer:
 
 def _gradients(
     model: LanguageModel,
+    optimizer: Optimizer,
     dtype: mx.Dtype,
     checkpoint: bool,
-    parameters: Tree,
+    weights: list[mx.array],
     batch: dict[str, mx.array],
     scale: mx.array,
     key: mx.array | None,
-) -> tuple[mx.array, Tree]:
-    """One micro-batch's part of the loss and of the float32 gradients. The model is left as it was."""
+) -> tuple[mx.array, mx.array]:
+    """One micro-batch's part of the loss and of the flat gradient. The model is left as it was."""
 
     def loss(parameters: Tree) -> mx.array:
-        model.update(tree_map(lambda master: master.astype(dtype), parameters))
+        model.update(parameters)
         hidden = model.hidden(batch["inputs"], key=key, checkpoint=checkpoint)
         if "positions" in batch:
             hidden = mx.take_along_axis(hidden, batch["positions"][..., None], axis=1)
@@ -177,24 +180,14 @@ def _gradients(
     try:
         model.train()
         with routed(model, batch.get("key_share")):
-            return mx.value_and_grad(loss)(parameters)
+            value, gradients = mx.value_and_grad(loss)(optimizer.unpack([w.astype(dtype) for w in weights]))
+        return value, optimizer.flatten(gradients)
     finally:
         model.update(held)
         model.train(was_training)
 
 
-def _apply(
-    optimizer: Optimizer, clip: float, parameters: Tree, state: Tree, gradients: Tree, factor: mx.array
-) -> tuple[Tree, Tree, mx.array]:
-    """The new parameters and optimizer state, and the gradient's norm. The optimizer is left as it was."""
-    # One reduction, because a small model on a GPU is bound by the number of launches.
-    flat = mx.concatenate([gradient.flatten() for gradient in dict(tree_flatten(gradients)).values()])
-    norm = mx.sqrt(flat.square().sum())
-    if clip:
-        shrink = mx.minimum(clip / (norm + 1e-6), 1.0)
-        gradients = tree_map(lambda gradient: gradient * shrink, gradients)
-    held, optimizer.state = optimizer.state, state
-    try:
-        return optimizer.update(parameters, gradients, factor), optimizer.state, norm
-    finally:
-        optimizer.state = held
+def _apply(optimizer: Optimizer, *arguments: Any) -> tuple[list[mx.array], Tree, mx.array, Tree]:
+    """What `Optimizer.update` gives, and the new weights as the model holds them."""
+    weights, moments, norm = optimizer.update(*arguments)
+    return weights, moments, norm, optimizer.unpack(weights)

@@ -2,13 +2,18 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.optimizers as optim
 from mlx.utils import tree_flatten, tree_unflatten
 
+from ..ops import launch
+from ..ops.join import join, split
 from .recipe import Recipe
+
+Tree = Any  # nested dicts and lists of arrays
 
 # A depthwise convolution's taps are of size 1, far above the other weights, so they take larger steps.
 TAP_RATE = 4
@@ -16,6 +21,8 @@ TAP_RATE = 4
 UPDATE_RMS = 0.2
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
+# On a GPU, matrices are padded to join larger ones if that adds less time than their own launches take.
+PADDING_FLOPS = 6e8
 
 
 def is_hidden_matrix(name: str, value: mx.array) -> bool:
@@ -24,89 +31,168 @@ def is_hidden_matrix(name: str, value: mx.array) -> bool:
     return name.endswith(".weight") and value.ndim > 1 and len(value) > 2 and not lookup
 
 
-class Optimizer:
-    """Safe inside `mx.compile` when `state` is among the inputs and outputs."""
+class _Group(NamedTuple):
+    """Parameters that lie end to end in one vector, and are updated as one."""
 
-    def __init__(self, recipe: Recipe, params: dict[str, Any]) -> None:
+    shapes: dict[str, tuple[int, ...]]
+    matrix: tuple[int, int] | None  # the rows and columns of each, if they are Muon's
+    rate: int  # times the learning rate
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+
+class Optimizer:
+    """Works on a few vectors, so that a step takes as many launches at any depth.
+
+    `pack` makes those of the weights, and `moments` holds its own. `state` is `moments` by parameter.
+    """
+
+    def __init__(self, recipe: Recipe, parameters: Tree) -> None:
         self.recipe = recipe
         self._rule: optim.Optimizer
         if recipe.optimizer == "rmsprop":
             self._rule = optim.RMSprop(recipe.learning_rate, alpha=recipe.beta2)
         else:
             self._rule = optim.Adam(recipe.learning_rate, [recipe.beta1, recipe.beta2], bias_correction=True)
-        self._matrices = []
-        moments: dict[str, dict[str, mx.array]] = {}
-        for name, value in dict(tree_flatten(params)).items():
-            if recipe.optimizer == "muon" and is_hidden_matrix(name, value):
-                self._matrices.append(name)
-                moments[name] = {"v": mx.zeros_like(value)}
-            else:
-                self._rule.init_single(value, moments.setdefault(name, {}))
-        self.state: dict[str, Any] = {
-            "step": mx.array(0, mx.uint32),
-            "moments": tree_unflatten(list(moments.items())),
-        }
+        members: defaultdict[Any, dict[str, tuple[int, ...]]] = defaultdict(dict)
+        for name, value in _leaves(parameters).items():
+            muon = recipe.optimizer == "muon" and is_hidden_matrix(name, value)
+            matrix = (len(value), value.size // len(value)) if muon else None
+            members[matrix, TAP_RATE if name.endswith(".taps") else 1][name] = value.shape
+        self._groups = [_Group(shapes, *kind) for kind, shapes in members.items()]
 
-    def _moments(self, name: str) -> dict[str, mx.array]:
-        node = self.state["moments"]
-        for part in name.split("."):
-            node = node[int(part) if isinstance(node, list) else part]
-        return node
+        self.moments: Tree = {"step": mx.array(0, mx.uint32), "groups": []}
+        for group in self._groups:
+            moments = {"v": mx.zeros(group.size)}
+            if not group.matrix:
+                self._rule.init_single(moments["v"], moments)
+            self.moments["groups"].append(moments)
 
-    def update(self, params: dict[str, Any], grads: dict[str, Any], factor: mx.array) -> dict[str, Any]:
-        """The parameters after one update at `factor` times the learning rate."""
-        self.state["step"] = self._rule.state["step"] = self.state["step"] + 1
-        rate = self.recipe.learning_rate * factor
-        kept = 1 - rate * self.recipe.weight_decay
-        gradients = dict(tree_flatten(grads))
-        moments = {name: self._moments(name) for name in gradients}
-        matrices = {name: gradients[name] for name in self._matrices}
-        directions = _muon_directions(matrices, moments, self.recipe.beta1)
-        updated = []
-        for name, value in dict(tree_flatten(params)).items():
-            if name in directions:
-                value = value * kept - rate * directions[name]
+    def pack(self, parameters: Tree) -> list[mx.array]:
+        leaves = _leaves(parameters)
+        return [_packed(leaves, group) for group in self._groups]
+
+    def unpack(self, vectors: Sequence[mx.array]) -> Tree:
+        """The parameters, as views."""
+        pairs = zip(vectors, self._groups, strict=True)
+        return tree_unflatten([leaf for vector, group in pairs for leaf in _unpacked(vector, group)])
+
+    def flatten(self, gradients: Tree) -> mx.array:
+        """The gradient that `update` takes: one float32 vector."""
+        leaves = _leaves(gradients)
+        return join([leaves[name] for group in self._groups for name in group.shapes])
+
+    @property
+    def state(self) -> Tree:
+        """As it is stored: the step, and each moment of each parameter."""
+        leaves = [
+            leaf
+            for group, moments in zip(self._groups, self.moments["groups"], strict=True)
+            for moment, vector in moments.items()
+            for leaf in _unpacked(vector, group, f".{moment}")
+        ]
+        return {"step": self.moments["step"], "moments": tree_unflatten(leaves)}
+
+    @state.setter
+    def state(self, state: Tree) -> None:
+        leaves = _leaves(state["moments"])
+        groups = [
+            {moment: _packed(leaves, group, f".{moment}") for moment in moments}
+            for group, moments in zip(self._groups, self.moments["groups"], strict=True)
+        ]
+        self.moments = {"step": state["step"], "groups": groups}
+
+    def update(
+        self, weights: Sequence[mx.array], moments: Tree, gradient: mx.array, factor: mx.array
+    ) -> tuple[list[mx.array], Tree, mx.array]:
+        """The weights and moments after a step at `factor` times the rate, and the norm before clipping."""
+        recipe, groups = self.recipe, self._groups
+        norm = mx.sqrt(gradient.square().sum())
+        parts = split(gradient, [(group.size,) for group in groups])
+        if recipe.grad_clip:
+            shrink = mx.minimum(recipe.grad_clip / (norm + 1e-6), 1.0)
+            parts = [part * shrink for part in parts]
+        step = self._rule.state["step"] = moments["step"] + 1
+        rate = recipe.learning_rate * factor
+        kept = 1 - rate * recipe.weight_decay
+
+        states, weights = [dict(state) for state in moments["groups"]], list(weights)
+        ahead = {}
+        for index, (group, part, state) in enumerate(zip(groups, parts, states, strict=True)):
+            if group.matrix:
+                # Muon (Jordan et al., 2024). MLX's own takes one matrix at a time.
+                state["v"] = recipe.beta1 * state["v"] + (1 - recipe.beta1) * part
+                ahead[index] = (recipe.beta1 * state["v"] + (1 - recipe.beta1) * part).reshape(
+                    -1, *group.matrix
+                )
             else:
                 # The paper decays every parameter; with Muon, only its matrices decay.
-                value = value if directions else value * kept
-                self._rule.learning_rate = rate * TAP_RATE if name.endswith(".taps") else rate
-                value = self._rule.apply_single(gradients[name], value, moments[name])
-            updated.append((name, value))
-        return tree_unflatten(updated)
+                decayed = weights[index] if any(other.matrix for other in groups) else weights[index] * kept
+                self._rule.learning_rate = rate * group.rate
+                weights[index] = self._rule.apply_single(part, decayed, state)
+        for index, direction in _directions(ahead).items():
+            size = UPDATE_RMS * math.sqrt(max(direction.shape[1:]))
+            weights[index] = (
+                weights[index].reshape(direction.shape) * kept - direction * size * rate
+            ).flatten()
+        return weights, {"step": step, "groups": states}, norm
 
 
-def _muon_directions(
-    gradients: dict[str, mx.array], moments: dict[str, dict[str, mx.array]], momentum: float
-) -> dict[str, mx.array]:
-    """Muon (Jordan et al., 2024) at a learning rate of 1. Advances the momentum `v` in `moments`.
+def _leaves(tree: Tree) -> dict[str, mx.array]:
+    return dict(tree_flatten(tree))
 
-    MLX's own takes one matrix at a time, which is most of a small model's launches.
-    """
-    by_shape: defaultdict[tuple[int, ...], dict[str, mx.array]] = defaultdict(dict)
-    for name, gradient in gradients.items():
-        velocity = moments[name]["v"] = momentum * moments[name]["v"] + (1 - momentum) * gradient
-        ahead = (momentum * velocity + (1 - momentum) * gradient).flatten(1)
-        ahead = ahead.T if _is_tall(gradient) else ahead
-        by_shape[ahead.shape][name] = ahead
+
+def _packed(leaves: dict[str, mx.array], group: _Group, suffix: str = "") -> mx.array:
+    return mx.concatenate([leaves[name + suffix].flatten() for name in group.shapes])
+
+
+def _unpacked(vector: mx.array, group: _Group, suffix: str = "") -> Iterator[tuple[str, mx.array]]:
+    names = [name + suffix for name in group.shapes]
+    return zip(names, split(vector, list(group.shapes.values())), strict=True)
+
+
+def _directions(stacks: dict[int, mx.array]) -> dict[int, mx.array]:
+    """Orthogonalise stacks (N, rows, columns) in as few batches as pays. Zeros around a matrix stay zero."""
+    tall = {key for key, stack in stacks.items() if stack.shape[1] > stack.shape[2]}
+    wide = {key: stack.swapaxes(1, 2) if key in tall else stack for key, stack in stacks.items()}
+    spare = PADDING_FLOPS if launch.platform() else 0
+    batches: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+    for key in sorted(wide, key=lambda key: -_flops(*wide[key].shape[1:])):
+        count, rows, columns = wide[key].shape
+        roomy = (shape for shape in batches if shape[0] >= rows and shape[1] >= columns)
+        cheap = (shape for shape in roomy if count * (_flops(*shape) - _flops(rows, columns)) <= spare)
+        batches[next(cheap, (rows, columns))].append(key)
 
     found = {}
-    for (_, columns), matrices in by_shape.items():
-        stack = orthogonalise(mx.stack(list(matrices.values())))
-        for name, matrix in zip(matrices, mx.split(stack, len(matrices)), strict=True):
-            matrix = matrix.squeeze(0).T if _is_tall(gradients[name]) else matrix
-            found[name] = matrix.reshape(gradients[name].shape) * (UPDATE_RMS * math.sqrt(columns))
+    for (rows, columns), keys in batches.items():
+        batch = orthogonalise(mx.concatenate([_padded(wide[key], rows, columns) for key in keys]))
+        start = 0
+        for key in keys:
+            count, rows, columns = wide[key].shape
+            own, start = batch[start : start + count, :rows, :columns], start + count
+            found[key] = own.swapaxes(1, 2) if key in tall else own
     return found
+
+
+def _flops(rows: int, columns: int) -> int:
+    return _ITERATIONS * 2 * rows * rows * (2 * columns + rows)
+
+
+def _padded(stack: mx.array, rows: int, columns: int) -> mx.array:
+    below, beside = rows - stack.shape[1], columns - stack.shape[2]
+    return mx.pad(stack, [(0, 0), (0, below), (0, beside)]) if below or beside else stack
 
 
 def orthogonalise(x: mx.array) -> mx.array:
     """Bring the singular values of wide matrices (N, rows, columns) near 1."""
     a, b, c = _QUINTIC
-    x = x / (mx.sqrt(x.square().sum((1, 2), keepdims=True)) + 1e-7)
+    # One launch gives each matrix a norm of 1 / scale, and the first iteration's products take that out.
+    area = x.shape[1] * x.shape[2]
+    x, scale = mx.fast.rms_norm(x.flatten(1), None, 1e-14 / area).reshape(x.shape), area**-0.5
     for _ in range(_ITERATIONS):
         gram = x @ x.swapaxes(1, 2)
-        x = mx.addmm(x, mx.addmm(gram, gram, gram, alpha=c, beta=b), x, beta=a)
+        polynomial = mx.addmm(gram, gram, gram, alpha=c * scale**4, beta=b * scale**2)
+        x, scale = mx.addmm(x, polynomial, x, alpha=scale, beta=a * scale), 1.0
     return x
-
-
-def _is_tall(weight: mx.array) -> bool:
-    return len(weight) ** 2 > weight.size

@@ -17,10 +17,10 @@ from mlx_triple.profiling import Measurement, Workload
 from mlx_triple.support import timing
 
 
-def count(build, *, compiled=False, backward=False):
+def count(build, *, compiled=False):
     tracer = Tracer()
     with tracer.as_on_a_gpu(kernels=True):
-        return tracer.count(build, compiled=compiled, backward=backward)
+        return tracer.count(build, compiled=compiled)
 
 
 def in_memory(*shape):
@@ -50,7 +50,7 @@ def test_retrieval_takes_the_launches_that_the_docs_give(length, forward):
         return ops.topk_retrieve(queries, table, table, 4, key_ids=ids, value_ids=ids)[0].sum()
 
     assert count(lambda: loss(queries, table)).launches == {"topk_retrieve": forward, "Reduce": 1}
-    cost = count(lambda: mx.grad(loss, (0, 1))(queries, table), backward=True)
+    cost = count(lambda: mx.grad(loss, (0, 1))(queries, table))
     assert cost.launches["topk_retrieve"] == forward + 5
 
 
