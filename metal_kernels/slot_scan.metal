@@ -212,8 +212,7 @@ threadgroup float4 values[SHARED];
 threadgroup float4 lefts[SHARED];
 threadgroup float4 rights[SHARED];
 threadgroup float4 terms[3 * SHARED];
-threadgroup float starts[TILES * TEAMS * LANES];  // s before each tile
-const int start = seat * LANES + lane;
+const size_t start = size_t(team_index) * plan.tiles * LANES + lane;  // In `starts`: s before each tile.
 float l_column[M];
 float r_column[M];
 load_line<M>(l_column, l_in, entry + lane, S, given && real ? M : 0);
@@ -235,7 +234,7 @@ for (int n = 0; n < plan.tiles; ++n) {
   const float4 state_take = state_takes[staged + n];
   const float4 memory_take = memory_takes[staged + n];
   weights[mine] = memory_take * slot_share(slots, logit, peaks[staged + n], scales[staged + n]);
-  starts[n * TEAMS * LANES + start] = s;
+  starts[start + n * LANES] = s;
   const float4 key = recur(s, 1.0f - state_take, state_take * squash(raw_a));
   const float4 l = squash(raw_l);
   const float4 r = squash(raw_r);
@@ -281,7 +280,7 @@ for (int n = plan.tiles - 1; n >= 0; --n) {
   const float4 b = squash(raw_b);
   const float4 l = squash(raw_l);
   const float4 r = squash(raw_r);
-  s = starts[n * TEAMS * LANES + start];
+  s = starts[start + n * LANES];
   const float4 key = recur(s, 1.0f - state_take, state_take * a);
   weights[mine] = memory_take * g;
   p_pulls[mine] = dp;

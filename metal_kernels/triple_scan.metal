@@ -6,7 +6,8 @@
 // and column n of P, so the readout needs no sum across lanes. Each direction has three passes: summarise
 // each chunk, carry across chunks, replay each chunk. A sequence of one chunk needs only the replay.
 //
-// Template values: S; LANES, which is S rounded up; TEAMS in a threadgroup; TILES in the longest chunk.
+// Template values: S; LANES, which is S rounded up; TEAMS in a threadgroup; TILES in the longest chunk,
+// which are no more than LANES.
 
 const Plan plan = read_plan(sizes);
 const int lane = int(thread_position_in_threadgroup.x) % LANES;
@@ -148,10 +149,10 @@ threadgroup float4 keys[SHARED];
 threadgroup float4 values[SHARED];
 threadgroup float4 lefts[SHARED];
 threadgroup float4 pulls[SHARED];
-threadgroup float4 terms[2 * SHARED];
-threadgroup float4 reads[TEAMS * TILES];          // l . dl
-threadgroup float starts[TILES * TEAMS * LANES];  // s before each tile
-const int start = seat * LANES + lane;
+// Threadgroup memory limits how many teams a core holds, so there is no more of it: terms that the team sums
+// reuse `keys` and `values`, lane n keeps l . dl of tile n, and s before each tile waits in `starts`.
+float4 reads = float4(0.0f);
+const size_t start = size_t(team_index) * plan.tiles * LANES + lane;
 float row[S];
 load_line<S>(row, p_in, (team.chunk * S + lane) * S, 1, given);
 
@@ -165,11 +166,12 @@ for (int n = 0; n < plan.tiles; ++n) {
   const float4 pull = load_tile(dy, tile, S, feature);
   const float4 state_take = state_takes[staged + n];
   const float4 memory_take = memory_takes[staged + n];
-  starts[n * TEAMS * LANES + start] = s;
+  starts[start + n * LANES] = s;
   const float4 key = recur(s, 1.0f - state_take, state_take * squash(raw_a));
   const float4 value = memory_take * squash(raw_b);
   const float4 l = squash(raw_l);
   const float4 r = squash(raw_r);
+  sync_teams();
   keys[mine] = key;
   values[mine] = value;
   lefts[mine] = l;
@@ -179,9 +181,10 @@ for (int n = 0; n < plan.tiles; ++n) {
   const float4 dl = sweep<S>(row, 1.0f - memory_take, key, values + ours, pulls + ours);
   store_tile(dx, tile, WIDTH, 2 * S + feature, dl * (1.0f - l * l));
   store_tile(dx, tile, WIDTH, 3 * S + feature, dr * (1.0f - r * r));
-  terms[mine] = l * dl;
   sync_teams();
-  if (lane == 0) reads[staged + n] = sum_lanes<S, 1>(terms + ours);
+  keys[mine] = l * dl;
+  sync_teams();
+  if (lane == n) reads = sum_lanes<S, 1>(keys + ours);
 }
 
 // Back through it for those that need D, which takes over the registers of P. Restarting the overlap from
@@ -208,8 +211,9 @@ for (int n = plan.tiles - 1; n >= 0; --n) {
   const float4 b = squash(raw_b);
   const float4 l = squash(raw_l);
   const float4 g = pull * squash(raw_r);
-  s = starts[n * TEAMS * LANES + start];
+  s = starts[start + n * LANES];
   const float4 key = recur(s, 1.0f - state_take, state_take * a);
+  sync_teams();
   keys[mine] = key;
   values[mine] = memory_take * b;
   lefts[mine] = l;
@@ -221,12 +225,13 @@ for (int n = plan.tiles - 1; n >= 0; --n) {
   store_tile(dx, tile, WIDTH, feature, state_take * ds * (1.0f - a * a));
   store_tile(dx, tile, WIDTH, S + feature, memory_take * dvalue * (1.0f - b * b));
   float4 read = float4(0.0f);
-  if (lane == 0) read = reads[staged + n];
-  terms[mine] = state_gate_term(state_take, ds, key, a);
-  terms[SHARED + mine] = memory_gate_term(overlap, memory_take, read, b * dvalue);
+  if (lane == n) read = reads;
+  sync_teams();
+  keys[mine] = state_gate_term(state_take, ds, key, a);
+  values[mine] = memory_gate_term(overlap, memory_take, read, b * dvalue);
   sync_teams();
   if (lane < 2) {
-    const float4 dlogit = sum_lanes<S, 1>(terms + lane * SHARED + ours);
+    const float4 dlogit = sum_lanes<LANES, 1>(lane == 0 ? keys + ours : values + ours);
     store_tile(dx, whole, WIDTH, 4 * S + lane, dlogit);
     dbias += sum_tokens(dlogit);
   }

@@ -44,7 +44,10 @@ def _passes(file: str, state: str, own_headers: Sequence[str] = (), scratch: Seq
         "REPLAY": ([*tokens, *state_in], ["y", *state_out]),
         "SUMMARISE_BACK": ([*tokens, "dy", *(state_in if scratch else ())], ["records", *scratch]),
         "CARRY_BACK": (["sizes", "records", *grad_in], grad_out),
-        "REPLAY_BACK": ([*tokens, "dy", *state_in, *grad_in, *scratch], ["dx", "dbias_parts", *grad_out]),
+        "REPLAY_BACK": (
+            [*tokens, "dy", *state_in, *grad_in, *scratch],
+            ["dx", "dbias_parts", "starts", *grad_out],
+        ),
     }
     return Passes(*(Kernel(file, *names, headers=headers, part=part) for part, names in signatures.items()))
 
@@ -137,6 +140,7 @@ class _Scan:
         # Record in scan_carry.h.
         self.records_shape: Shape = (batch, heads, chunks, lanes * columns + lanes + columns + 8)
         self.scratch_shapes = [] if slots is None else [(batch, tokens, heads, 2 * slots)]
+        self.starts_shape = (self.by_chunk["grid"][0] // lanes, chunk // TILE, lanes)
         self.bias_parts_shape = (batch * chunks, heads, gates)
 
         # Built on the host, so that an absent argument costs no launch.
@@ -195,8 +199,8 @@ class _Scan:
             records, *scratch = self._launch(self.passes.summarise_back, inputs, shapes)
         if self.chunks > 1:
             leaving = self._launch(self.passes.carry_back, [records, *leaving], self.entry_shapes)
-        shapes = [x.shape, self.bias_parts_shape, *self.state_shapes]
-        dx, dbias, *dstate = self._launch(
+        shapes = [x.shape, self.bias_parts_shape, self.starts_shape, *self.state_shapes]
+        dx, dbias, _, *dstate = self._launch(
             self.passes.replay_back, tokens + entering + leaving + scratch, shapes, x.dtype
         )
         # MLX wants a gradient for every array, the mask included.

@@ -91,6 +91,13 @@ def test_no_array_is_larger_than_the_input_and_every_lane_works(launches, size, 
         assert dict(arguments["template"])["LANES"] == size, kernel.part
 
 
+def test_a_team_has_a_lane_for_each_tile(launches):
+    for size in range(1, scan_kernel.MAX_STATE + 1):
+        _train(size, None, 1)
+    templates = [dict(arguments["template"]) for _, arguments in launches]
+    assert all(template["TILES"] <= template["LANES"] for template in templates)
+
+
 @pytest.mark.parametrize(("size", "tokens", "batch"), [(8, 200_000, 1), (64, 65536, 32)])
 def test_a_launch_has_bounded_work(launches, size, tokens, batch):
     _train(size, None, tokens, batch)
@@ -123,6 +130,8 @@ def test_every_pass_compiles_for_cuda_without_spills(nvrtc):
     assert len({call.kernel for call in calls}) == 12
     for call, usage in zip(calls, nvrtc.compile_launches(calls), strict=True):
         assert usage.stack_bytes == usage.spill_bytes == 0, (call.kernel.name, call.template)
+        if call.kernel.file == "triple_scan" and dict(call.template)["S"] in (16, 32):
+            assert usage.shared_bytes <= 7 << 10, (call.kernel.name, call.template)
 
 
 @pytest.mark.parametrize(("size", "slots"), [(65, None), (65, 8), (4, 17)])
