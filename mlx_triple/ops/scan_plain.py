@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import cast
 
 import mlx.core as mx
+import numpy as np
 
 from .activations import tanh
 
@@ -23,9 +24,9 @@ def triple_scan(
     """See `mlx_triple.ops.triple_scan`."""
     s, pairs = state or (None, None)
     a, b, l, r, logits = _activate(x, gate_bias, mask, gates=2)
-    lam, gamma = mx.split(logits, 2, axis=-1)
-    before, s = _recur(mx.sigmoid(lam), mx.sigmoid(-lam) * a, s)
-    read, pairs = _read_memory(mx.sigmoid(gamma), l, before, mx.sigmoid(-gamma) * b, pairs)
+    lam, gamma, state_take, memory_take = _gates(logits)
+    before, s = _recur(lam, state_take * a, s)
+    read, pairs = _read_memory(gamma, l, before, memory_take * b, pairs)
     return (r * read).swapaxes(1, 2).astype(x.dtype), (s, pairs)
 
 
@@ -39,9 +40,10 @@ def slot_scan(
     """See `mlx_triple.ops.slot_scan`."""
     s, left, right = (state[0], state[1].swapaxes(2, 3), state[2].swapaxes(2, 3)) if state else (None,) * 3
     a, b, l, r, logits = _activate(x, gate_bias, mask, gates=2 + slots)
-    lam, gamma, choice = mx.split(logits, [1, 2], axis=-1)
-    before, s = _recur(mx.sigmoid(lam), mx.sigmoid(-lam) * a, s)
-    keep, write = mx.sigmoid(gamma), mx.sigmoid(-gamma) * mx.softmax(choice, axis=-1)
+    logits, choice = mx.split(logits, [2], axis=-1)
+    lam, keep, state_take, memory_take = _gates(logits)
+    before, s = _recur(lam, state_take * a, s)
+    write = memory_take * mx.softmax(choice, axis=-1)
     read_left, left = _read_memory(keep, l, before, write, left)
     read_right, right = _read_memory(keep, r, b, write, right)
     y = (read_left * read_right).swapaxes(1, 2).astype(x.dtype)
@@ -58,6 +60,11 @@ def _activate(x: mx.array, bias: mx.array | None, mask: mx.array | None, gates: 
     if bias is not None:
         logits = logits + bias[:, None]
     return [*map(tanh, vectors), logits]
+
+
+def _gates(logits: mx.array) -> list[mx.array]:
+    """λ, γ, 1 - λ and 1 - γ. The split keeps `mx.compile` from taking a sigmoid again for each feature."""
+    return list(mx.split(mx.sigmoid(mx.concatenate([logits, -logits], axis=-1)), 4, axis=-1))
 
 
 def _recur(gates: mx.array, inputs: mx.array, first: mx.array | None) -> tuple[mx.array, mx.array]:
@@ -119,12 +126,12 @@ def _decays(gates: mx.array) -> tuple[mx.array, mx.array]:
 @mx.custom_function
 def _gate_products(gates: mx.array) -> mx.array:
     """D[t, j] = gates_{j+1} ... gates_t for j <= t, else 0. Without logarithms, a gate may be exactly 0."""
-    below = mx.tri(gates.shape[3], gates.shape[3], -1)
-    return mx.cumprod(gates * below + (1 - below), axis=3) * (1 - below.T)
+    below = np.tri(gates.shape[3], k=-1, dtype=np.float32)
+    return mx.cumprod(gates * mx.array(below) + mx.array(1 - below), axis=3) * mx.array(1 - below.T)
 
 
 @_gate_products.vjp
 def _gate_products_vjp(gates: mx.array, cotangent: mx.array, decay: mx.array) -> mx.array:
     # D[t, j] = D[t, u] gates_u D[u-1, j], which avoids the division by a gate in cumprod's own gradient.
-    size = gates.shape[3]
-    return mx.sum((decay.swapaxes(3, 4) @ cotangent) * (mx.eye(size, k=-1) @ decay), axis=-1, keepdims=True)
+    earlier = mx.array(np.eye(gates.shape[3], k=-1, dtype=np.float32)) @ decay
+    return mx.sum((decay.swapaxes(3, 4) @ cotangent) * earlier, axis=-1, keepdims=True)
