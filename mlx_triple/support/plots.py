@@ -33,9 +33,11 @@ def line_plot(
     logy: bool = False,
     xticks: Sequence[float] = (),
     styles: Mapping[str, Mapping[str, Any]] | None = None,
+    bands: Mapping[str, Any] | None = None,
 ) -> None:
     """Draw one line for each `label: (xs, ys)`, with the matplotlib line options that `styles` has for it.
 
+    `bands` gives a line the half-width of a band around it, at each point.
     Labels are drawn as they are: a `$` starts no formula, and a leading `_` hides no legend entry.
     """
     path = check_plot_path(path)
@@ -53,6 +55,9 @@ def line_plot(
         for label, (xs, ys) in series.items():
             style = {"marker": "." if len(xs) <= MAX_MARKED_POINTS else "", **(styles or {}).get(label, {})}
             lines += axes.plot(xs, ys, **style)
+            if bands and label in bands:
+                color, reach = lines[-1].get_color(), bands[label]
+                axes.fill_between(xs, ys - reach, ys + reach, color=color, alpha=0.2, linewidth=0)
         axes.set(xlabel=xlabel, ylabel=ylabel, title=_visible(title))
         axes.set(xscale="log" if logx else "linear", yscale="log" if logy else "linear")
         for axis, log in ((axes.xaxis, logx), (axes.yaxis, logy)):
