@@ -166,7 +166,7 @@ def plot(path: str | Path, rows: Sequence[Measurement], title: str = "") -> None
         speeds.append(row.tokens_per_second)
         dashes = ("-", "--", ":")[MODES.index(row.mode)]
         styles[label] = {"color": f"C{archs.index(row.arch)}", "linestyle": dashes}
-    labels = {"xlabel": "sequence length", "ylabel": "tokens/s", "title": title}
+    labels: dict[str, Any] = {"xlabel": "sequence length", "ylabel": "tokens/s", "title": title}
     ticks = sorted({row.seq_len for row in rows})
     line_plot(path, series, logx=True, logy=True, xticks=ticks, styles=styles, **labels)
 

@@ -1,6 +1,6 @@
 """Fused operations for people who build their own models."""
 
-from . import norm_project  # noqa: F401  It registers the layer's own ops for `doctor`.
+from . import join, norm_project  # noqa: F401  These register the remaining ops for `doctor`.
 from .dispatch import backend
 from .retrieve import empty_memory, topk_retrieve
 from .scan import slot_scan, triple_scan
