@@ -4,28 +4,25 @@ import io
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from mlx_triple.errors import UserError
 from mlx_triple.generation.sampling import Sampling
-from mlx_triple.generation.streaming import printable
 
+from .. import generate_options as options
 from ..common import JsonFlag, console, emit_json
 
 
-def _sampling(text: str, **more: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel="Sampling", **more)
-
-
 def generate(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    flags: typer.Context,
+    run: options.Run,
     prompt: Annotated[
         str | None, typer.Option("--prompt", "-p", help="Text to continue; - reads standard input.")
     ] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="Read the prompt from this file.")] = None,
-    encoding: Annotated[str, typer.Option(help="Encoding of the file or standard input.")] = "utf-8",
+    encoding: Annotated[str, typer.Option(help="Encoding of files and standard input.")] = "utf-8",
     max_tokens: Annotated[
         int | None,
         typer.Option(
@@ -41,39 +38,30 @@ def generate(
     ] = False,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of text.")] = False,
     prefill_step_size: Annotated[int, typer.Option(help="Prompt tokens read at a time.")] = 2048,
-    temp: Annotated[float, _sampling("Temperature; 0 is greedy.")] = Sampling.temp,
-    top_p: Annotated[float, _sampling("Keep the likeliest tokens up to this probability.")] = Sampling.top_p,
-    top_k: Annotated[int, _sampling("Keep this many tokens; 0 keeps all.")] = Sampling.top_k,
-    min_p: Annotated[float, _sampling("Drop tokens under this share of the likeliest.")] = Sampling.min_p,
-    min_tokens_to_keep: Annotated[
-        int, _sampling("Tokens that --min-p spares.")
-    ] = Sampling.min_tokens_to_keep,
-    xtc_probability: Annotated[
-        float, _sampling("Chance to skip the top choices.")
-    ] = Sampling.xtc_probability,
-    xtc_threshold: Annotated[
-        float, _sampling("Probability that makes a top choice.")
-    ] = Sampling.xtc_threshold,
-    repetition_penalty: Annotated[
-        float, _sampling("Above 1, discourages recent tokens.")
-    ] = Sampling.repetition_penalty,
-    repetition_context_size: Annotated[
-        int, _sampling("How many tokens count as recent.")
-    ] = Sampling.repetition_context_size,
-    seed: Annotated[
-        int | None, _sampling("The same seed gives the same text.", show_default="random")
-    ] = None,
+    context: options.Context = None,
+    temp: options.Temp = Sampling.temp,
+    top_p: options.TopP = Sampling.top_p,
+    top_k: options.TopK = Sampling.top_k,
+    min_p: options.MinP = Sampling.min_p,
+    min_tokens_to_keep: options.MinTokensToKeep = Sampling.min_tokens_to_keep,
+    xtc_probability: options.XtcProbability = Sampling.xtc_probability,
+    xtc_threshold: options.XtcThreshold = Sampling.xtc_threshold,
+    repetition_penalty: options.RepetitionPenalty = Sampling.repetition_penalty,
+    repetition_context_size: options.RepetitionContextSize = Sampling.repetition_context_size,
+    seed: options.Seed = None,
     json: JsonFlag = False,
 ) -> None:
     """Continue a prompt, printing the text as it is made."""
     from mlx_triple import generation, load
+    from mlx_triple.generation.decoder import open_context
 
+    options.skip_transformers()
     model, tokenizer = load(run)
     text = _read_prompt(prompt, prompt_file, encoding)
 
     def show_first(index: int, piece: str) -> None:
         if index == 0:
-            _write(piece)
+            options.write(piece)
 
     result = generation.complete(
         model,
@@ -85,33 +73,21 @@ def generate(
         ignore_eos=ignore_eos,
         prefill_step_size=prefill_step_size,
         on_text=None if json else show_first,
-        temp=temp,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        min_tokens_to_keep=min_tokens_to_keep,
-        xtc_probability=xtc_probability,
-        xtc_threshold=xtc_threshold,
-        repetition_penalty=repetition_penalty,
-        repetition_context_size=repetition_context_size,
-        seed=seed,
+        context=open_context(model, tokenizer, context, encoding),
+        **options.sampling(flags),
     )
     if json:
         emit_json({**asdict(result.samples[0]), **asdict(result)})
     else:
-        _write("\n")
+        options.write("\n")
         for number, sample in enumerate(result.samples[1:], 2):
-            _write(f"--- sample {number} ---\n{sample.text}\n")
+            options.write(f"--- sample {number} ---\n{sample.text}\n")
     console.print(
         f"prompt: {result.prompt_tokens:,} tokens, {result.prompt_tokens_per_second:,.0f} tokens/s | "
         f"generation: {sum(len(sample.tokens) for sample in result.samples):,} tokens, "
         f"{result.tokens_per_second:,.0f} tokens/s | peak memory: {result.peak_memory_bytes / 1e6:,.1f} MB"
         + (f" | seed: {result.seed}" if temp else "")
     )
-
-
-def _write(text: str) -> None:
-    typer.echo(printable(text).encode(), nl=False)
 
 
 def _read_prompt(prompt: str | None, file: Path | None, encoding: str) -> str:
@@ -125,15 +101,8 @@ def _read_prompt(prompt: str | None, file: Path | None, encoding: str) -> str:
     if file and (file.is_dir() or not file.exists()):
         raise UserError(f"--prompt-file: there is no file {file}")
     data = file.read_bytes() if file else sys.stdin.buffer.read()
-    try:
+    with options.decoding(file or "standard input", encoding):
         return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
-    except UnicodeError as error:
-        source = file or "standard input"
-        raise UserError(
-            f"{source} is not {encoding} text ({error}); name its encoding with --encoding"
-        ) from None
-    except LookupError:
-        raise UserError(f"unknown text encoding {encoding!r}") from None
 
 
 def register(app: typer.Typer) -> None:

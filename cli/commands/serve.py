@@ -1,16 +1,18 @@
 """`mlx-triple serve`: an OpenAI-compatible server on a run."""
 
 import contextlib
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from mlx_triple.generation import CACHE_BYTES
+
+from .. import generate_options as options
 from ..common import console
 
 
 def serve(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    run: options.Run,
     host: Annotated[str, typer.Option(help="Address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="Port; 0 takes a free one.")] = 8080,
     allowed_origins: Annotated[
@@ -19,13 +21,19 @@ def serve(
     ] = "",
     temp: Annotated[float, typer.Option(help="Temperature of requests that give none.")] = 0.0,
     decode_concurrency: Annotated[int, typer.Option(help="Requests decoded as one batch.")] = 32,
+    context: options.Context = None,
+    encoding: Annotated[str, typer.Option(help="Encoding of --context.")] = "utf-8",
+    prompt_cache_bytes: Annotated[
+        int, typer.Option(help="Memory for the states of earlier prompts; 0 keeps none.")
+    ] = CACHE_BYTES,
 ) -> None:
-    """Serve a run with mlx-lm's OpenAI-compatible server."""
+    """Serve a run through OpenAI's API."""
     from mlx_triple.serving import Server
 
+    options.skip_transformers()
     origins = [origin.rstrip("/") for origin in allowed_origins.replace(",", " ").split()]
     server = Server(
-        run, host, port, allowed_origins=origins, temp=temp, decode_concurrency=decode_concurrency
+        run, host, port, allowed_origins=origins, temp=temp, decode_concurrency=decode_concurrency, context=context, encoding=encoding, prompt_cache_bytes=prompt_cache_bytes,
     )
     with server, contextlib.suppress(KeyboardInterrupt):
         console.print(f"Serving {server.model_name} at {server.url} (Ctrl-C stops it)")

@@ -2,35 +2,46 @@
 
 from __future__ import annotations
 
+import difflib
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
 
 from ..errors import UserError
 
-if TYPE_CHECKING:
-    from mlx_lm.sample_utils import LogitsProcessor, Sampler
-
-_RANGES = {
-    "temp": (0, math.inf),
-    "top_p": (0, 1),
-    "top_k": (0, math.inf),
-    "min_p": (0, 1),
-    "min_tokens_to_keep": (1, math.inf),
-    "xtc_probability": (0, 1),
-    "xtc_threshold": (0, 0.5),
-    "repetition_penalty": (0, math.inf),
-    "repetition_context_size": (1, 2**31 - 1),
-    "seed": (0, 2**64 - 1),
+_STRONGEST = 1_000_000
+_WINDOW = (Integral, 1, 2**31 - 1)
+_RANGES: dict[str, tuple[Any, float, float]] = {
+    "temp": (Real, 0, math.inf),
+    "top_p": (Real, 0, 1),
+    "top_k": (Integral, 0, math.inf),
+    "min_p": (Real, 0, 1),
+    "min_tokens_to_keep": (Integral, 1, math.inf),
+    "xtc_probability": (Real, 0, 1),
+    "xtc_threshold": (Real, 0, 0.5),
+    "repetition_penalty": (Real, 0, _STRONGEST),
+    "repetition_context_size": _WINDOW,
+    "presence_penalty": (Real, -_STRONGEST, _STRONGEST),
+    "presence_context_size": _WINDOW,
+    "frequency_penalty": (Real, -_STRONGEST, _STRONGEST),
+    "frequency_context_size": _WINDOW,
+    "seed": (Integral, 0, 2**64 - 1),
 }
 
 # Dividing log-probabilities by less than this can overflow, and the choice is greedy in all but name.
 _COLDEST = 1e-4
+# Past this every token is as likely as any other, and more would overflow.
+_HOTTEST = 1e6
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """The fields mean what they do in `mlx_lm.sample_utils`. A temperature of 0 is greedy."""
+    """The fields mean what they do in `mlx_lm.sample_utils`. A temperature of 0 is greedy.
+
+    Without a context size, the presence and frequency penalties count the whole reply, as OpenAI's do.
+    """
 
     temp: float = 0.8
     top_p: float = 1.0
@@ -42,41 +53,43 @@ class Sampling:
     repetition_penalty: float = 1.0
     repetition_context_size: int = 20
     seed: int | None = None
+    presence_penalty: float = 0.0
+    presence_context_size: int | None = None
+    frequency_penalty: float = 0.0
+    frequency_context_size: int | None = None
+    logit_bias: Mapping[int, float] | None = None
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
-            value = getattr(self, name)
-            if value is not None and not (low <= value <= high and value != math.inf):
-                span = f"{low} or more" if high == math.inf else f"from {low} to {high}"
-                raise UserError(f"{name.replace('_', '-')} must be {span}; got {value}")
+        for name, limits in _RANGES.items():
+            if not (getattr(self, name) is None and getattr(Sampling, name) is None):
+                _check(name.replace("_", "-"), getattr(self, name), *limits)
+        for token, bias in (self.logit_bias or {}).items():
+            _check("an id in logit-bias", token, Integral, 0, math.inf)
+            _check("logit-bias", bias, Real, -_STRONGEST, _STRONGEST)
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Sampling:
+        """From a caller's keywords, which may be misspelt."""
+        known = [field.name for field in fields(cls)]
+        for name in settings:
+            if name not in known:
+                close = difflib.get_close_matches(name, [*known, "max_tokens"], 1, 0.5)
+                raise UserError(f"unknown setting {name!r}" + (f"; did you mean {close[0]}?" if close else ""))
+        return cls(**settings)
+
+    def check_vocabulary(self, size: int) -> None:
+        if max(self.logit_bias or [0]) >= size:
+            raise UserError(f"logit-bias takes ids from 0 to {size - 1}")
 
     @property
     def temperature(self) -> float:
-        """The temperature that the sampler is given."""
-        return self.temp if self.temp >= _COLDEST else 0.0
+        """The temperature that is applied."""
+        return float(min(self.temp, _HOTTEST)) if self.temp >= _COLDEST else 0.0
 
-    def top_k_within(self, vocab_size: int) -> int:
-        """A top-k that covers the vocabulary filters nothing, which mlx-lm spells 0."""
-        return self.top_k if self.top_k < vocab_size else 0
 
-    def sampler(self, vocab_size: int, never_excluded: list[int]) -> Sampler:
-        """`never_excluded` are the ids that XTC sampling leaves alone."""
-        from mlx_lm.sample_utils import make_sampler
-
-        return make_sampler(
-            self.temperature,
-            self.top_p,
-            self.min_p,
-            min(self.min_tokens_to_keep, vocab_size),
-            self.top_k_within(vocab_size),
-            self.xtc_probability,
-            self.xtc_threshold,
-            never_excluded,
-        )
-
-    def logits_processors(self) -> list[LogitsProcessor]:
-        from mlx_lm.sample_utils import make_logits_processors
-
-        if self.repetition_penalty == 1:
-            return []
-        return make_logits_processors(None, self.repetition_penalty, self.repetition_context_size)
+def _check(name: str, value: Any, kind: Any, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise UserError(f"{name} must be a {'whole ' * (kind is Integral)}number; got {value!r}")
+    if not low <= value <= high or value == math.inf:
+        span = f"{low} or more" if high == math.inf else f"from {low} to {high}"
+        raise UserError(f"{name} must be {span}; got {value}")

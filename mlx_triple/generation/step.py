@@ -1,103 +1,91 @@
-"""The decoding loops, and a compiled step for models whose cache never changes shape."""
+"""One decoding step of a model, compiled wherever that pays."""
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any, cast
+import os
+import tempfile
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 
 if TYPE_CHECKING:
     from ..models.triple import LanguageModel
+    from ..ops import PhraseIndex
 
-# A small model's step is hundreds of tiny operations, and compiling it halves its time. Building the fused
-# kernels can take seconds the first time, so a short text is better off without.
-COMPILE_AFTER = 1024
+# A small model's step is hundreds of tiny operations, and compiling it halves its time. On a CPU the first
+# compilation runs a C++ compiler for some seconds, so a machine takes this many steps without it.
+EAGER_STEPS = 256
 
 Slots = list[list[mx.array]]
 
 
-class LongRunner:
-    """Stands in for the model in mlx-lm's loop over one sequence, and compiles the step of a long one."""
+class Step:
+    """Holds on to the weights as they are when it first compiles, so it must not outlive a change of them."""
 
-    def __init__(self, model: LanguageModel) -> None:
-        self._model = model
+    def __init__(self, model: LanguageModel, context: PhraseIndex | None = None) -> None:
+        self._model, self._context = model, context
         # Keys and values grow, and a position table is checked in Python at every step.
         self._fixed_shapes = not model.config.attends and model.config.max_positions is None
-        self._steps = 0
-        self._compiled: Any = None
+        self._waited = {False: 0, True: 0}  # for one row and for several, which need other kernels
+        self._function: Any = None
+        self.compiled = False  # whether the latest step was
 
-    def make_cache(self) -> list[Any]:
-        return self._model.make_cache()
-
-    def __call__(self, tokens: mx.array, cache: list[Any]) -> mx.array:
-        self._steps = self._steps + 1 if tokens.shape[1] == 1 else 0
-        if not self._fixed_shapes or self._steps <= COMPILE_AFTER:
-            return self._model(tokens, cache)
-        if self._compiled is None:
-            self._compiled = _compile(self._model, cache)
-        logits, slots = self._compiled(tokens, [part.cache for part in cache])
-        _assign(cache, slots)
+    def __call__(self, tokens: mx.array, cache: list[Any], temp: mx.array, plain: bool) -> list[mx.array]:
+        """After `tokens` (B, 1): the logits (B, V) for samplers at `temp`, and the model's own if `plain`."""
+        matches = self._model.search(tokens, cache, self._context)
+        self.compiled = self._fixed_shapes and self._pays(len(tokens) > 1)
+        if not self.compiled or any(part.empty() for part in self._layers(cache)):
+            return self._predict(tokens, cache, matches, temp, plain)
+        if self._function is None:
+            self._function = self._compile()
+        logits, slots = self._function(tokens, self._slots(cache), matches, temp, plain)
+        self._assign(cache, slots)
         return logits
 
+    def _predict(self, tokens: mx.array, cache: list[Any], matches: Any, temp: Any, plain: bool) -> list[Any]:
+        prediction = self._model.predict(tokens, cache, matches)
+        return [prediction.logits(each).squeeze(1) for each in ((temp, 1.0) if plain else (temp,))]
 
-def _compile(model: LanguageModel, cache: list[Any]) -> Any:
-    def step(tokens: mx.array, slots: Slots) -> tuple[mx.array, Slots]:
-        _assign(cache, slots)
-        return model(tokens, cache), [part.cache for part in cache]
+    def _compile(self) -> Any:
+        cache = self._model.make_cache()
+        # What a model works out once for a cache must exist by now, or every step would repeat it.
+        mx.eval(self._model(mx.zeros((1, 1), mx.int32), cache))
 
-    return mx.compile(step)
+        def step(tokens: mx.array, slots: Slots, *rest: Any) -> tuple[list[mx.array], Slots]:
+            self._assign(cache, slots)
+            return self._predict(tokens, cache, *rest), self._slots(cache)
+
+        return mx.compile(step)
+
+    def _layers(self, cache: list[Any]) -> list[Any]:
+        """The lookup's history comes last, and belongs to the search."""
+        return cache[:-1] if self._model.config.phrase_lookup else cache
+
+    def _slots(self, cache: list[Any]) -> Slots:
+        return [list(part.cache) for part in self._layers(cache)]
+
+    def _assign(self, cache: list[Any], slots: Slots) -> None:
+        for part, arrays in zip(self._layers(cache), slots, strict=True):
+            part.cache = list(arrays)
+
+    def _pays(self, batched: bool) -> bool:
+        if mx.default_device() == mx.gpu:
+            return True
+        if self._waited[batched] <= EAGER_STEPS:
+            self._waited[batched] = max(self._waited[batched] + 1, _count_step(self._model, batched))
+        return self._waited[batched] > EAGER_STEPS
 
 
-def _assign(cache: list[Any], slots: Slots) -> None:
-    for part, arrays in zip(cache, slots, strict=True):
-        part.cache = list(arrays)
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed MLX's random state, which mlx-lm's samplers draw from, and put it back afterwards."""
-    state: Any = mx.random.state
-    high, low = state[0].tolist()
-    mx.random.seed(seed)
+def _count_step(model: LanguageModel, batched: bool) -> int:
+    """How many such steps this machine has taken. The count lies beside MLX's kernels, and goes with them."""
+    config = model.config
+    kind = (config.arch, config.query, config.phrase_lookup, model.embed.weight.dtype, batched)
+    folder = os.environ.get("MLX_CPU_CACHE_DIR") or Path(tempfile.gettempdir(), "mlx", mx.__version__, "cpu")
     try:
-        yield
-    finally:
-        mx.random.seed(high << 32 | low)
-
-
-def draw_one(
-    model: LanguageModel, ids: list[int], stop: int | None, options: dict[str, Any]
-) -> Generator[tuple[int, int], None, None]:
-    from mlx_lm.generate import generate_step, generation_stream, wired_limit
-
-    # mlx-lm's annotations are narrower than what it takes and gives.
-    steps: Any = generate_step(mx.array(ids), cast(Any, LongRunner(model)), **options)
-    with wired_limit(model, [cast(Any, generation_stream)]), closing(steps):
-        for token, _ in steps:
-            yield 0, token
-            if token == stop:
-                return
-
-
-def draw_many(
-    model: LanguageModel, ids: list[int], stop: int | None, options: dict[str, Any], count: int
-) -> Generator[tuple[int, int], None, None]:
-    """Yield (sample, token). The prompt is read once, and every sample starts from a copy of its state."""
-    from mlx_lm.generate import BatchGenerator, generate_step
-
-    cache = model.make_cache()
-    if shared := ids[:-1]:
-        step = options["prefill_step_size"]
-        list(generate_step(mx.array(shared), model, max_tokens=0, prompt_cache=cache, prefill_step_size=step))
-    stop_tokens = None if stop is None else [[stop]]
-    batch = BatchGenerator(model, stop_tokens=stop_tokens, prefill_batch_size=count, **options)
-    with closing(batch):
-        # Only the repetition penalty reads the earlier tokens.
-        history = shared if options["logits_processors"] else []
-        batch.insert(
-            [ids[-1:]] * count, caches=[cache] * count, all_tokens=[history[:] for _ in range(count)]
-        )
-        while responses := batch.next_generated():
-            yield from ((response.uid, response.token) for response in responses)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with Path(folder, f"mlx-triple-{zlib.crc32(repr(kind).encode()):08x}.steps").open("ab") as tally:
+            return tally.tell() + (tally.write(b".") if tally.tell() <= EAGER_STEPS else 0)
+    except OSError:
+        return 0

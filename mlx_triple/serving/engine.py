@@ -1,151 +1,113 @@
-"""mlx-lm's generation thread, tied to one model that is already loaded and to this package's tokenizer."""
+"""The one thread that runs the model. It takes turns between reading prompts and decoding replies."""
 
 from __future__ import annotations
 
-from argparse import Namespace
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+import logging
+import secrets
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
 
 import mlx.core as mx
-from mlx_lm import server
-from mlx_lm.generate import TextStateMachine
-from mlx_lm.models.cache import LRUPromptCache
-from mlx_lm.tokenizer_utils import StreamingDetokenizer, TokenizerWrapper
 
-from ..generation.streaming import TextStream
+from ..generation.batch import Batch, Draw, Row
+from ..generation.decoder import Decoder
+from ..generation.prompts import Reading
 
-if TYPE_CHECKING:
-    from ..data.tokenizer import Tokenizer
-    from ..models.triple import LanguageModel
-
-# How long the batch runs before new requests join it. mlx-lm's half second outlasts a small model's reply.
-ADMISSION_SECONDS = 0.01
+logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Request(server.CompletionRequest):
-    ids: list[int]  # the prompt, encoded
-    abandoned: Callable[[], bool]  # whether the client has hung up
+class Job:
+    ids: list[int]
+    row: Row
+    cached: int = 0
+    draws: SimpleQueue[Draw | Exception] = field(default_factory=SimpleQueue)
+
+    def cancel(self) -> None:
+        self.row.finish_reason = "stop"
 
 
-class _TokenizerView:
-    """The little of a transformers tokenizer that mlx-lm's server uses."""
+class Engine(threading.Thread):
+    """Works on `capacity` jobs at most.
 
-    # The handler applies the template, so requests arrive as ids.
-    chat_template = apply_chat_template = None
+    Those without a seed share a batch. One with a seed is a batch of its own, because both the random
+    numbers and the rounding of a batch depend on who else is in it.
+    """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.source = tokenizer
-        self.eos_token_id = tokenizer.eos_id
+    def __init__(self, decoder: Decoder, capacity: int) -> None:
+        super().__init__(daemon=True)
+        self.decoder, self._capacity = decoder, capacity
+        self.closing = False
+        self._waiting: SimpleQueue[Job | None] = SimpleQueue()
+        self._jobs: dict[Row, Job] = {}
+        self._readings: deque[tuple[Job, Reading]] = deque()
+        self._batches: list[Batch] = []
 
-    def get_vocab(self) -> dict[str, int]:
-        # mlx-lm looks here for reasoning markers, and would move the text between them out of the reply.
-        return {}
+    def submit(self, job: Job) -> None:
+        self._waiting.put(job)
 
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return self.source.encode(text)
+    def close(self) -> None:
+        self.closing = True
+        self._waiting.put(None)
+        if self.is_alive():
+            self.join()
 
-    def convert_ids_to_tokens(self, ids: list[int]) -> list[str]:
-        return [self.source.token_bytes(token).decode(errors="backslashreplace") for token in ids]
-
-
-class _Detokenizer(StreamingDetokenizer):
-    """`TextStream` behind mlx-lm's interface. mlx-lm's own drop a leading space and garble byte 0."""
-
-    def __init__(self, view: _TokenizerView) -> None:
-        self._tokenizer = view.source
-
-    def reset(self) -> None:
-        self._stream = TextStream(self._tokenizer)
-        self._pending = ""
-
-    def add_token(self, token: int) -> None:
-        self._pending += self._stream.add(token)
-
-    def finalize(self) -> None:
-        self._pending += self._stream.finish()
-
-    @property
-    def last_segment(self) -> str:
-        segment, self._pending = self._pending, ""
-        return segment
-
-
-class _OneModel(server.ModelProvider):
-    """Never reads a folder or the Hub, whatever a request names."""
-
-    model_key: Any
-    model: Any
-    tokenizer: Any
-
-    def __init__(self, settings: Namespace, model: LanguageModel, tokenizer: Tokenizer) -> None:
-        super().__init__(settings)
-        self.model_key = (settings.model, None, None)
-        # A lazy array cannot be evaluated in another thread than the one that made it.
-        mx.eval(model.state)
-        self.model = model
-        self.tokenizer = TokenizerWrapper(_TokenizerView(tokenizer), _Detokenizer)
-        self.is_batchable = True
-
-    def load(self, *names: Any, **more: Any) -> tuple[LanguageModel, TokenizerWrapper]:
-        return self.model, self.tokenizer
-
-
-class _PromptCache(LRUPromptCache):
-    """Always leaves a token to read: given a prompt that is cached whole, mlx-lm's thread dies."""
-
-    def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
-        cache, rest = super().fetch_nearest_cache(model, tokens[:-1])
-        return cache, rest + tokens[-1:]
-
-
-class Engine(server.ResponseGenerator):
-    """Batches each `Request` with those that are running. The thread starts at once."""
-
-    def __init__(self, settings: Namespace, model: LanguageModel, tokenizer: Tokenizer) -> None:
-        self.config = model.config
-        self.tokenizer = tokenizer
-        super().__init__(_OneModel(settings, model, tokenizer), _PromptCache(settings.prompt_cache_size))
-        self._time_budget = server.TimeBudget(ADMISSION_SECONDS)
-
-    def _run_generate(self) -> None:
-        super()._run_generate()
+    def run(self) -> None:
+        while not self.closing:
+            self._admit()
+            if self._readings:
+                self._read(*self._readings.popleft())
+            for batch in self._batches:
+                with self._failing(batch.rows):
+                    for draw in batch.step():
+                        self._jobs[draw.row].draws.put(draw)
+            self._forget()
+        self._batches.clear()
         # Left to the thread's exit, MLX's clean-up races with the interpreter's and aborts the process.
+        mx.synchronize()
         mx.clear_streams()
 
-    def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> tuple[Any, ...]:
-        return request.ids, [request.ids[:]], ["assistant"], "normal", None
+    def _admit(self) -> None:
+        with suppress(Empty):
+            while len(self._jobs) < self._capacity and (job := self._waiting.get(block=not self._jobs)):
+                self._jobs[job.row] = job
+                with self._failing([job.row]):
+                    self._readings.append((job, self.decoder.read(job.ids)))
 
-    def generate(
-        self, request: Any, generation_args: Any, progress_callback: Callable[[int, int], None] | None = None
-    ) -> tuple[Any, Iterator[server.Response]]:
-        # mlx-lm matches a stop string by its ids, and so misses one that ends inside a longer token.
-        context, responses = super().generate(
-            request, replace(generation_args, stop_words=[]), progress_callback
-        )
-        return context, _until_stop(self._while_wanted(responses, request), generation_args.stop_words)
-
-    def _while_wanted(
-        self, responses: Iterator[server.Response], request: Request
-    ) -> Iterator[server.Response]:
-        """mlx-lm would finish a reply that nobody waits for, holding up other requests and the shutdown."""
-        for response in responses:
-            if self._stop or request.abandoned():
-                raise ConnectionAbortedError
-            yield response
-
-
-def _until_stop(responses: Iterator[server.Response], stop_words: list[str]) -> Iterator[server.Response]:
-    """End the responses before the first stop string, holding back text that may begin one."""
-    state = TextStateMachine({"normal": [(word, None) for word in stop_words]}).make_state()
-    for response in responses:
-        state, text, name = TextStateMachine.step(state, response.text)
-        stopped = name is None
-        if response.finish_reason and not stopped:
-            text += TextStateMachine.flush(state)[1]
-        # The handler discards the text of a response marked "stop", and reports "stop" for an unmarked end.
-        reason = "length" if response.finish_reason == "length" and not stopped else None
-        yield replace(response, text=text, finish_reason=reason)
-        if stopped:
+    def _read(self, job: Job, reading: Reading) -> None:
+        """One piece of a prompt, so that a long one holds nobody up and can be cancelled."""
+        if job.row.finish_reason:
             return
+        with self._failing([job.row]):
+            if not reading.done:
+                reading.advance()
+            if not reading.done:
+                self._readings.append((job, reading))
+                return
+            job.cached, seed = reading.cached, job.row.sampling.seed
+            batch = self.decoder.start(job.ids, reading, [job.row], secrets.randbits(64) if seed is None else seed)
+            shared = [each for each in self._batches if seed is each.rows[0].sampling.seed is None]
+            if shared:
+                shared[0].extend(batch)
+            else:
+                self._batches.append(batch)
+
+    def _forget(self) -> None:
+        self._jobs = {row: job for row, job in self._jobs.items() if not row.finish_reason}
+        self._readings = deque(pair for pair in self._readings if pair[0].row in self._jobs)
+        self._batches = [batch for batch in self._batches if any(row in self._jobs for row in batch.rows)]
+
+    @contextmanager
+    def _failing(self, rows: list[Row]) -> Iterator[None]:
+        """An error, such as a lack of memory, ends the requests that met it and leaves the server running."""
+        try:
+            yield
+        except Exception as error:
+            logger.error("Generation failed: %r", error)
+            for job in filter(None, map(self._jobs.get, rows)):
+                job.draws.put(error)
+                job.cancel()

@@ -1,183 +1,153 @@
-"""mlx-lm's request handler, made to refuse a bad request before it reaches the shared generation thread."""
+"""What a request asks for. A field is honoured, or refused by its name."""
 
 from __future__ import annotations
 
-import ipaddress
+import dataclasses
 import json
-import logging
-import math
-import socket
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mlx_lm import server
-
+from ..data.chat import to_chat
 from ..errors import UserError
 from ..generation import fit_max_tokens, prompt_ids
 from ..generation.sampling import Sampling
-from ..generation.streaming import printable
-from .engine import Engine, Request
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from ..data.tokenizer import Tokenizer
+    from ..models.config import ModelConfig
 
-MAX_BODY_BYTES = 16 << 20
-_LARGEST_PENALTY = 1_000_000
+MAX_ALTERNATIVES = 20
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 
-# The first two name other folders, the next two can replace the template, and the rest would be ignored.
-_UNSUPPORTED = ("adapters", "draft_model", "chat_template_kwargs", "role_mapping", "tools", "echo", "suffix")
+_SAMPLING = {field.name for field in dataclasses.fields(Sampling)} - {"temp", "logit_bias"}
+# These describe the caller, or a feature that is off, and change no reply.
+_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls", "num_draft_tokens"}
+# Accepted where they ask for what happens anyway.
+_ONLY: dict[str, list[Any]] = {
+    "n": [1],
+    "best_of": [1],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "service_tier": ["auto", "default"],
+    "reasoning_effort": [],
+    **{name: [[]] for name in ("tools", "functions")},
+    **{name: [False] for name in ("echo", "store")},
+    **{name: [""] for name in ("suffix", "adapters", "draft_model")},
+    **{name: [{}] for name in ("role_mapping", "chat_template_kwargs")},
+}
+_KINDS = {bool: "true or false", int: "a whole number", str: "a string", list: "a list", dict: "an object"}
 
 
-def is_loopback(host: str) -> bool:
+@dataclasses.dataclass(frozen=True)
+class Request:
+    chat: bool
+    ids: list[int]
+    sampling: Sampling
+    limit: int
+    stops: list[str]
+    alternatives: int | None  # None asks for no logprobs
+    stream: bool
+    stream_usage: bool
+
+
+def parse(data: bytes, chat: bool, config: ModelConfig, tokenizer: Tokenizer, temp: float) -> Request:
+    """`temp` is for a request that gives no temperature."""
     try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+        body = json.loads(data.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"the request body is not JSON in UTF-8: {error}") from None
+    if not isinstance(body, dict):
+        raise UserError("the request body must be a JSON object")
+    # In OpenAI's API a null field means the default. Each field is taken out as it is read.
+    body = {name: value for name, value in body.items() if value is not None and name not in _LABELS}
+    _take(body, "model", str)  # one model answers to every name
+    prompt = _take(body, "messages", list) if chat else _take(body, "prompt", str, list)
+    asked = {name: _take(body, name, int) for name in ("max_tokens", "max_completion_tokens") if name in body}
+    for name, value in asked.items():
+        if value < 1:
+            raise UserError(f"{name} must be 1 or more; got {value}")
+    stream, options = _take(body, "stream", bool), _take(body, "stream_options", dict) or {}
+    if unknown := [name for name, value in options.items() if value and name != "include_usage"]:
+        raise UserError(f"stream_options.{unknown[0]} is not supported by this server")
+    sampling, stops, alternatives = _sampling(body, config, temp), _stops(body), _alternatives(body, chat)
+    for name, value in body.items():
+        if value not in _ONLY.get(name, ()):
+            only = f", except as {json.dumps(_ONLY[name][0])}" if _ONLY.get(name) else ""
+            raise UserError(f"{name} is not supported by this server{only}")
+    ids = _chat_ids(prompt, tokenizer) if chat else _text_ids(prompt, tokenizer)
+    limit = fit_max_tokens(config, len(ids), asked.get("max_completion_tokens", asked.get("max_tokens")))
+    usage = bool(options.get("include_usage"))
+    return Request(chat, ids, sampling, limit, stops, alternatives, bool(stream), usage)
 
 
-class _BadRequest(Exception):
-    """Not a ValueError, which mlx-lm would answer in a form whose message OpenAI's client does not show."""
+def _take(body: dict[str, Any], name: str, *kinds: type) -> Any:
+    value = body.pop(name, None)
+    if value is not None and type(value) not in kinds:
+        raise UserError(f"{name} must be {' or '.join(_KINDS[kind] for kind in kinds)}")
+    return value
 
 
-class Handler(server.APIHandler):
-    response_generator: Engine
+def _sampling(body: dict[str, Any], config: ModelConfig, temp: float) -> Sampling:
+    settings = {name: body.pop(name) for name in _SAMPLING & body.keys()}
+    biases = _take(body, "logit_bias", dict) or {}
+    ids = [int(token) if token.isdecimal() and len(token) < 12 else token for token in biases]
+    biases = dict(zip(ids, biases.values(), strict=True))
+    try:
+        sampling = Sampling(temp=body.pop("temperature", temp), logit_bias=biases or None, **settings)
+        sampling.check_vocabulary(config.vocab_size)
+    except UserError as error:
+        # The messages spell the settings as flags.
+        subject, space, rest = str(error).partition(" must " if " must " in str(error) else " ")
+        name = "temperature" if subject == "temp" else subject.replace("-", "_")
+        raise UserError(name + space + rest) from None
+    # To OpenAI a top_p of 0 keeps the likeliest token alone, where mlx-lm reads it as off.
+    return dataclasses.replace(sampling, temp=0.0) if sampling.top_p == 0 else sampling
 
-    def parse_request(self) -> bool:
-        """Let no web page in unless its origin is allowed. CORS alone would only hide the reply."""
-        if not super().parse_request():
-            return False
-        settings = self.response_generator.cli_args
-        origin = self.headers.get("Origin")
-        if origin is not None and not {origin, "*"} & set(settings.allowed_origins):
-            self._refuse(403, f"pages from {origin} are not allowed; see --allowed-origins")
-            return False
-        # A page can point its own name at 127.0.0.1, and then sends no Origin with a GET.
-        host = self.headers.get("Host", "localhost")
-        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
-        if is_loopback(settings.host) and not is_loopback(name):
-            self._refuse(403, f"this server answers only to localhost, not to {name}; see --host")
-            return False
-        return True
 
-    def do_POST(self) -> None:
-        length = self.headers.get("Content-Length")
-        if length is not None and not (length.isdecimal() and int(length) <= MAX_BODY_BYTES):
-            self._refuse(413, f"Content-Length must be from 0 to {MAX_BODY_BYTES}")
-            return
+def _stops(body: dict[str, Any]) -> list[str]:
+    stop = _take(body, "stop", str, list) or []
+    stops = [stop] if isinstance(stop, str) else stop
+    if len(stops) > MAX_STOPS or not all(isinstance(s, str) and len(s) <= MAX_STOP_LENGTH for s in stops):
+        raise UserError(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters")
+    return [text for text in stops if text]
+
+
+def _alternatives(body: dict[str, Any], chat: bool) -> int | None:
+    """A chat asks with a flag and a number. A completion asks with a number, or as a chat does."""
+    wanted = _take(body, "logprobs", bool) if chat else _take(body, "logprobs", int, bool)
+    name, count = "top_logprobs", _take(body, "top_logprobs", int)
+    if wanted is None or wanted is False:
+        if count:
+            raise UserError("top_logprobs needs logprobs to be true")
+        return None
+    if wanted is not True and count is None:
+        name, count = "logprobs", wanted
+    if not 0 <= (count or 0) <= MAX_ALTERNATIVES:
+        raise UserError(f"{name} must be from 0 to {MAX_ALTERNATIVES}; got {count}")
+    return count or 0
+
+
+def _text_ids(prompt: Any, tokenizer: Tokenizer) -> list[int]:
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+        prompt = prompt[0]
+    if isinstance(prompt, str):
         try:
-            super().do_POST()
-        except _BadRequest as error:
-            self._refuse(400, str(error))
-        except UnicodeDecodeError:
-            self._refuse(400, "the request body is not valid UTF-8")
-
-    @property
-    def body(self) -> Any:
-        return self._body
-
-    @body.setter
-    def body(self, value: Any) -> None:
-        """In OpenAI's API a null field means the default."""
-        is_object = isinstance(value, dict)
-        self._body = {name: item for name, item in value.items() if item is not None} if is_object else value
-
-    def validate_model_parameters(self) -> None:
-        """Check every field, encode the prompt and fit the request to the model."""
-        try:
-            super().validate_model_parameters()
-            self._check_fields()
-            self._ids = self._chat_ids() if "chat" in self.path else self._text_ids()
-            asked = self.body.get("max_completion_tokens", self.body.get("max_tokens"))
-            self.max_tokens = fit_max_tokens(self.response_generator.config, len(self._ids), asked)
-        except ValueError as error:
-            raise _BadRequest(str(error)) from None
-        except (TypeError, KeyError, AttributeError, OverflowError) as error:
-            raise _BadRequest(f"a field has the wrong form: {error!r}") from None
-
-    def _check_fields(self) -> None:
-        vocab_size = self.response_generator.config.vocab_size
-        for name in _UNSUPPORTED:
-            if self.body.get(name):
-                raise UserError(f"{name} is not supported by this server")
-        if self.body.get("n", 1) != 1:
-            raise UserError("n must be 1; concurrent requests are batched")
-        stop = self.body.get("stop", [])
-        if not isinstance(stop, str | list) or not all(isinstance(word, str) for word in stop):
-            raise UserError("stop must be a string or a list of strings")
-        for name in ("repetition", "presence", "frequency"):
-            if not abs(getattr(self, f"{name}_penalty")) <= _LARGEST_PENALTY:
-                raise UserError(f"{name}_penalty must be at most {_LARGEST_PENALTY:,} in size")
-            self._validate(f"{name}_context_size", int, max_val=2**31 - 1)
-        for token, bias in (self.logit_bias or {}).items():
-            if not (0 <= token < vocab_size and math.isfinite(bias)):
-                raise UserError(f"logit_bias takes ids from 0 to {vocab_size - 1} and finite numbers")
-        sampling = Sampling(
-            temp=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            xtc_probability=self.xtc_probability,
-            xtc_threshold=self.xtc_threshold,
-            seed=self.seed,
-        )
-        self.temperature: float = sampling.temperature
-        self.top_k: int = sampling.top_k_within(vocab_size)
-        options = self.body.get("stream_options")
-        self.stream_options = options if isinstance(options, dict) and options.get("include_usage") else None
-        # One model answers to every name. The reply says which, and all requests can share a batch.
-        self.requested_model = self.response_generator.cli_args.model
-
-    def _text_ids(self) -> list[int]:
-        prompt = self.body.get("prompt")
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        is_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
-        if not (is_ids or isinstance(prompt, str)):
-            raise UserError("prompt must be one string or one list of token ids")
-        return prompt_ids(self.response_generator.tokenizer, prompt, chat=False)
-
-    def _chat_ids(self) -> list[int]:
-        messages = self.body.get("messages")
-        if not (messages and isinstance(messages, list) and all(_is_message(item) for item in messages)):
-            raise UserError("messages must be a list of objects with a role and a content")
-        # This refuses anything but text, so mlx-lm is left with no image link to fetch.
-        server.process_message_content(messages)
-        tokenizer = self.response_generator.tokenizer
-        if tokenizer.chat:
-            return tokenizer.encode_chat(messages)
-        # A model that was trained without a template has never seen roles, so it continues the text.
-        return prompt_ids(tokenizer, "\n".join(message["content"] for message in messages), chat=False)
-
-    def handle_completion(self, request: server.CompletionRequest, stop_words: list[str]) -> None:
-        super().handle_completion(
-            Request(**vars(request), ids=self._ids, abandoned=self._hung_up), stop_words
-        )
-
-    def _hung_up(self) -> bool:
-        try:
-            return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return False
-
-    def handle_models_request(self) -> None:
-        """List the run alone, where mlx-lm lists the user's downloads and the run's full path."""
-        entry = {"id": self.response_generator.cli_args.model, "object": "model", "created": self.created}
-        listing = self.path.rstrip("/") == "/v1/models"
-        self._reply(200, {"object": "list", "data": [entry]} if listing else entry)
-
-    def _refuse(self, status: int, message: str) -> None:
-        self._reply(status, {"error": {"message": message, "type": "invalid_request_error"}})
-
-    def _reply(self, status: int, value: dict[str, Any]) -> None:
-        self._set_completion_headers(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(value).encode())
-
-    def log_message(self, format: str, *args: Any) -> None:
-        logger.info("%s", printable(format % args))
+            prompt.encode()
+        except UnicodeEncodeError:
+            raise UserError("prompt holds half of a surrogate pair, which is no character") from None
+    elif prompt is None or not all(type(token) is int for token in prompt):
+        raise UserError("prompt must be one string or one list of token ids")
+    return prompt_ids(tokenizer, prompt, chat=False)
 
 
-def _is_message(item: Any) -> bool:
-    return (
-        isinstance(item, dict)
-        and isinstance(item.get("role"), str)
-        and isinstance(item.get("content"), str | list)
-    )
+def _chat_ids(messages: list[Any] | None, tokenizer: Tokenizer) -> list[int]:
+    if not messages:
+        raise UserError("messages must be a list of objects with a role and a content")
+    chat = to_chat(messages, "messages")
+    if tokenizer.chat:
+        return tokenizer.encode_chat(chat)
+    if any(message.get("tool_calls") for message in chat.messages):
+        raise UserError("messages: tool_calls need a run that was trained on chats")
+    # A model that was trained without a template has never seen roles, so it continues the text.
+    return prompt_ids(tokenizer, "\n".join(message["content"] for message in chat.messages), chat=False)
