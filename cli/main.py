@@ -8,7 +8,21 @@ import typer
 
 from mlx_triple.errors import UserError
 
-from .commands import doctor, eval, generate, info, plot, profile, recall, serve, tokenizer, train, trie
+from .commands import (
+    chat,
+    doctor,
+    eval,
+    export,
+    generate,
+    info,
+    plot,
+    profile,
+    recall,
+    serve,
+    tokenizer,
+    train,
+    trie,
+)
 from .common import ConsoleHandler, console
 
 WATCHDOG_ADVICE = (
@@ -44,7 +58,21 @@ def _show_notices(
     logger.propagate = False
 
 
-for _command in (train, generate, eval, profile, recall, serve, info, plot, doctor, tokenizer, trie):
+for _command in (
+    train,
+    generate,
+    chat,
+    eval,
+    profile,
+    recall,
+    serve,
+    export,
+    info,
+    plot,
+    doctor,
+    tokenizer,
+    trie,
+):
     _command.register(app)
 
 

@@ -33,7 +33,15 @@ def serve(
     options.skip_transformers()
     origins = [origin.rstrip("/") for origin in allowed_origins.replace(",", " ").split()]
     server = Server(
-        run, host, port, allowed_origins=origins, temp=temp, decode_concurrency=decode_concurrency, context=context, encoding=encoding, prompt_cache_bytes=prompt_cache_bytes,
+        run,
+        host,
+        port,
+        allowed_origins=origins,
+        temp=temp,
+        decode_concurrency=decode_concurrency,
+        context=context,
+        encoding=encoding,
+        prompt_cache_bytes=prompt_cache_bytes,
     )
     with server, contextlib.suppress(KeyboardInterrupt):
         console.print(f"Serving {server.model_name} at {server.url} (Ctrl-C stops it)")

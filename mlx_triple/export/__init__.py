@@ -54,11 +54,11 @@ def _write(source: Path, folder: Path, name: str) -> None:
     runs.save_weights(folder, model)
     tokenizer.save(folder)
     (folder / runs.MODEL_FILE).write_text(bundle.model_file(), encoding="utf-8")
-    (folder / CARD).write_text(card.model_card(source, name, model, tokenizer), encoding="utf-8")
+    (folder / CARD).write_text(card.model_card(source, name, model.config, tokenizer), encoding="utf-8")
 
 
 def _push(folder: Path, name: str, public: bool) -> str:
-    from huggingface_hub import HfApi
+    from huggingface_hub import CommitOperationAdd, HfApi
 
     hub = HfApi()
     try:
@@ -70,7 +70,8 @@ def _push(folder: Path, name: str, public: bool) -> str:
                 if public
                 else f"{name} exists and is public; add --public to upload there"
             )
-        hub.upload_folder(repo_id=name, folder_path=folder, commit_message="Upload with mlx-triple")
+        files = [CommitOperationAdd(file, folder / file) for file in FILES]
+        hub.create_commit(name, files, commit_message="Upload with mlx-triple")
     except UserError:
         raise
     except Exception as error:  # the Hub client and its HTTP library share no base class

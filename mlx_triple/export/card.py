@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import runs
-from ..models.cost import count_parameters
+from ..models.cost import parameters_of
 from ..support import storage
 from ..training.metrics import read_metrics
 
 if TYPE_CHECKING:
     from ..data.tokenizer import Tokenizer
-    from ..models.triple import LanguageModel
+    from ..models.config import ModelConfig
 
 _SCORES = {
     "full_val_loss": "Held-out loss, nats a token, in windows from empty state",
@@ -47,10 +47,10 @@ A model of this size makes things up, and may repeat the text that it was traine
 """
 
 
-def model_card(run: Path, name: str, model: LanguageModel, tokenizer: Tokenizer) -> str:
-    config, length = model.config, runs.read_config(run).get("seq_len")
+def model_card(run: Path, name: str, config: ModelConfig, tokenizer: Tokenizer) -> str:
+    length = runs.read_config(run).get("seq_len")
     facts = {
-        "Parameters": count_parameters(model),
+        "Parameters": parameters_of(config),
         "Layers": config.layers,
         "Width": config.d_model,
         "Vocabulary": config.vocab_size,

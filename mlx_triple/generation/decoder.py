@@ -112,4 +112,6 @@ def open_context(
     from ..data.context import check_lookup, load_context
 
     check_lookup(model.config)
-    return context if isinstance(context, PhraseIndex) else load_context(context, tokenizer, encoding=encoding)
+    return (
+        context if isinstance(context, PhraseIndex) else load_context(context, tokenizer, encoding=encoding)
+    )

@@ -61,7 +61,9 @@ class PromptCache:
 
     def save(self, path: str | Path) -> None:
         """Write a safetensors file. With the phrase lookup it holds the end of each prompt, readable."""
-        leaves = {f"{key}/{name}": leaf for key, state in self._states.items() for name, leaf in state.items()}
+        leaves = {
+            f"{key}/{name}": leaf for key, state in self._states.items() for name, leaf in state.items()
+        }
         arrays = {name: leaf for name, leaf in leaves.items() if _is_array(leaf)}
         others = {name: None if name in arrays else leaf for name, leaf in leaves.items()}
         notes = {"prompt_cache": FILE_VERSION, "model": _identity(self.model), "leaves": others}

@@ -64,7 +64,9 @@ def choose(
         from mlx_lm.sample_utils import apply_top_k
 
         scores = apply_top_k(scores, int(sampling.top_k))
-    return (_compiled_draw if compiled else _draw)(scores, mx.array(1 / sampling.temperature, scores.dtype), key)
+    return (_compiled_draw if compiled else _draw)(
+        scores, mx.array(1 / sampling.temperature, scores.dtype), key
+    )
 
 
 def _draw(scores: mx.array, sharpness: mx.array, key: mx.array) -> tuple[mx.array, mx.array]:

@@ -74,7 +74,9 @@ class Sampling:
         for name in settings:
             if name not in known:
                 close = difflib.get_close_matches(name, [*known, "max_tokens"], 1, 0.5)
-                raise UserError(f"unknown setting {name!r}" + (f"; did you mean {close[0]}?" if close else ""))
+                raise UserError(
+                    f"unknown setting {name!r}" + (f"; did you mean {close[0]}?" if close else "")
+                )
         return cls(**settings)
 
     def check_vocabulary(self, size: int) -> None:

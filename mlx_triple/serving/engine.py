@@ -89,7 +89,9 @@ class Engine(threading.Thread):
                 self._readings.append((job, reading))
                 return
             job.cached, seed = reading.cached, job.row.sampling.seed
-            batch = self.decoder.start(job.ids, reading, [job.row], secrets.randbits(64) if seed is None else seed)
+            batch = self.decoder.start(
+                job.ids, reading, [job.row], secrets.randbits(64) if seed is None else seed
+            )
             shared = [each for each in self._batches if seed is each.rows[0].sampling.seed is None]
             if shared:
                 shared[0].extend(batch)

@@ -20,7 +20,14 @@ MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 
 _SAMPLING = {field.name for field in dataclasses.fields(Sampling)} - {"temp", "logit_bias"}
 # These describe the caller, or a feature that is off, and change no reply.
-_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls", "num_draft_tokens"}
+_LABELS = {
+    "user",
+    "metadata",
+    "safety_identifier",
+    "prompt_cache_key",
+    "parallel_tool_calls",
+    "num_draft_tokens",
+}
 # Accepted where they ask for what happens anyway.
 _ONLY: dict[str, list[Any]] = {
     "n": [1],
