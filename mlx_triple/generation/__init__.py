@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..errors import UserError
@@ -109,8 +110,8 @@ def fit_max_tokens(
 
     A step runs ahead of the token that is shown, so prompt and continuation must fit the table together.
     """
-    if max_tokens is not None and max_tokens < 1 and max_tokens != -1:
-        raise UserError(f"max-tokens must be 1 or more, or -1 for no limit; got {max_tokens}")
+    if max_tokens not in (None, -1) and not (isinstance(max_tokens, Integral) and max_tokens >= 1):
+        raise UserError(f"max-tokens must be a whole number from 1, or -1 for no limit; got {max_tokens!r}")
     room = sys.maxsize if config.max_positions is None else config.max_positions - prompt_tokens
     if room < 1:
         raise UserError(

@@ -51,7 +51,7 @@ class Conversation:
         self._read_ahead()
 
     def say(self, text: str, on_text: Callable[[str], None] | None = None) -> Completion:
-        """The reply, which joins `messages` with `text`. A turn that fails or is interrupted leaves no trace."""
+        """The reply. It and `text` join `messages`, unless the turn fails or is interrupted."""
         ids, sampling = self._encode(text), self._sampling
         if sampling.seed is not None:
             sampling = dataclasses.replace(sampling, seed=(sampling.seed + len(self.messages) // 2) % 2**64)

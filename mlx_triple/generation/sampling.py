@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
@@ -92,6 +93,6 @@ class Sampling:
 def _check(name: str, value: Any, kind: Any, low: float, high: float) -> None:
     if isinstance(value, bool) or not isinstance(value, kind):
         raise UserError(f"{name} must be a {'whole ' * (kind is Integral)}number; got {value!r}")
-    if not low <= value <= high or value == math.inf:
+    if not low <= value <= high or (kind is Real and value > sys.float_info.max):
         span = f"{low} or more" if high == math.inf else f"from {low} to {high}"
         raise UserError(f"{name} must be {span}; got {value}")

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import mlx.core as mx
@@ -51,9 +52,10 @@ class Scripted(LanguageModel):
         self._following = np.full(size, script[0])
         self._following[script] = [*script[1:], tokenizer.eos_id]
 
-    def __call__(self, tokens, cache=None):
+    def predict(self, tokens, cache, matches):
         chosen = mx.array(self._following)[tokens][..., None] == mx.arange(self.config.vocab_size)
-        return super().__call__(tokens, cache) + 100 * chosen
+        logits = super().predict(tokens, cache, matches).logits() + 100 * chosen
+        return SimpleNamespace(logits=lambda temp=1.0: logits)
 
 
 def mlx_lm_command(name, *args):

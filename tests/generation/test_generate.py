@@ -1,9 +1,11 @@
 import io
 import random
+import subprocess
 import sys
 from unittest import mock
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import mlx_triple
@@ -158,7 +160,7 @@ def test_decoding_holds_no_more_memory_as_it_goes(run_of, arch):
     used = []
 
     def record(*_):
-        mx.synchronize(sys.modules["mlx_lm.generate"].generation_stream)
+        mx.synchronize()
         used.append(mx.get_active_memory())
 
     complete(model, tokenizer, max_tokens=90, temp=0, on_text=record)
@@ -166,13 +168,83 @@ def test_decoding_holds_no_more_memory_as_it_goes(run_of, arch):
 
 
 @pytest.mark.parametrize("arch", ["triple", "transformer-modern", "triple-latent"])
-def test_a_long_text_is_the_same_through_the_compiled_step(run_of, monkeypatch, arch):
+def test_the_compiled_step_gives_the_same_text(run_of, monkeypatch, arch):
     model, tokenizer = mlx_triple.load(run_of(arch))
-    expected = generate(model, tokenizer, "abc", max_tokens=30, seed=0)
-    monkeypatch.setattr(generation_step, "COMPILE_AFTER", 4)
-    with mock.patch.object(generation_step, "_compile", wraps=generation_step._compile) as compiling:
-        assert generate(model, tokenizer, "abc", max_tokens=30, seed=0) == expected
-    assert compiling.call_count == (arch == "triple")
+    texts, calls = [], []
+    for compiled in (False, True):
+        monkeypatch.setattr(generation_step.Step, "_pays", lambda *_, answer=compiled: answer)
+        with mock.patch.object(type(model), "predict", autospec=True, side_effect=type(model).predict) as spy:
+            texts.append(
+                [generate(model, tokenizer, prompt, max_tokens=30, seed=0) for prompt in ("", "abc")]
+            )
+        calls.append(spy.call_count)
+    assert texts[0] == texts[1]
+    assert (calls[1] < 10) == (arch == "triple") and calls[0] >= 60
+
+
+def test_a_cpu_waits_for_no_compiler_at_first_and_later_compiles_from_the_first_token(
+    run_of, monkeypatch, tmp_path
+):
+    model, _ = mlx_triple.load(run_of())
+    monkeypatch.setenv("MLX_CPU_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(generation_step, "EAGER_STEPS", 3)
+    monkeypatch.setattr(mx, "default_device", lambda: mx.cpu)
+
+    def choices(count, batched=False):
+        step = generation_step.Step(model)
+        return [step._pays(batched) for _ in range(count)]
+
+    assert [choices(2), choices(2), choices(2)] == [[False, False], [False, True], [True, True]]
+    assert choices(1, batched=True) == [False]
+    monkeypatch.setenv("MLX_CPU_CACHE_DIR", str(next(tmp_path.iterdir()) / "unwritable"))
+    assert choices(4) == [False, False, False, True]
+
+
+def test_the_command_does_not_import_transformers_and_mlx_lm_still_works_after_it(run_of):
+    program = (
+        "import contextlib, sys; from mlx_triple.cli.main import main\n"
+        "with contextlib.suppress(SystemExit): main(sys.argv[1:])\n"
+        "assert 'transformers' not in sys.modules\n"
+        "import mlx_lm; assert callable(mlx_lm.generate)"
+    )
+    flags = ["generate", run_of("transformer-modern"), "-p", "a", "-m", "2", "--top-k", "3", "-n", "2"]
+    result = subprocess.run([sys.executable, "-c", program, *flags], capture_output=True, text=True)
+    assert result.returncode == 0 and "generation: 4 tokens" in result.stderr, result.stderr
+
+
+def test_attention_refuses_a_prompt_that_it_could_not_finish(cli, run_of):
+    result = cli("generate", run_of("transformer-modern"), "--prompt", "a" * 1_100_000)
+    assert result.code == 1 and "1,100,001 tokens" in result.err and "65,536" in result.err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"temperature": 0.5}, "did you mean temp"),
+        ({"max_new_tokens": 5}, "did you mean max_tokens"),
+        ({"temp": "hot"}, "temp must be a number"),
+        ({"top_k": 2.5}, "top-k must be a whole number"),
+        ({"max_tokens": 2.5}, "max-tokens"),
+        ({"logit_bias": {259: 1}}, "from 0 to 258"),
+        ({"cache": []}, "PromptCache"),
+        ({"context": "notes.txt"}, "phrase lookup"),
+    ],
+)
+def test_a_bad_keyword_is_named(options, message):
+    with pytest.raises(UserError, match=message):
+        generate(Scripted(b"a"), BYTES, "", **options)
+
+
+def test_presence_and_frequency_penalties_count_the_whole_reply_and_not_the_prompt(run_of):
+    model, tokenizer = mlx_triple.load(run_of("triple-latent"))
+    prompt = tokenizer.encode_prompt(TEXT[:60])
+    for presence, frequency in ((1.5, 0), (0, 0.7)):
+        options = {"presence_penalty": presence, "frequency_penalty": frequency, "ignore_eos": True}
+        tokens = complete(model, tokenizer, prompt, temp=0, max_tokens=60, **options).samples[0].tokens
+        logits = np.array(model(mx.array([prompt + tokens[:-1]]))[0, -60:])
+        counts = np.cumsum(np.eye(259)[tokens], axis=0) - np.eye(259)[tokens]
+        assert (logits - presence * (counts > 0) - frequency * counts).argmax(axis=1).tolist() == tokens
+        assert logits.argmax(axis=1).tolist() != tokens
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
 """Our command, `mlx_lm.generate` and `mlx_lm.batch_generate` agree with each other and with a full replay."""
 
+import ast
 import itertools
+from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
 import pytest
+from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 import mlx_triple
 from mlx_triple import ARCHITECTURES
@@ -82,3 +86,49 @@ def test_chunked_prefill_and_decoding_through_the_kernels_give_the_plain_text(ru
     with dispatch.force("plain"):
         expected = complete(model, tokenizer, TEXT[:64], **options).samples
     assert complete(model, tokenizer, TEXT[:64], **options).samples == expected
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [{}, {"top_p": 0.9, "top_k": 20}, {"min_p": 0.05, "xtc_probability": 0.5, "xtc_threshold": 0.05}],
+    ids=str,
+)
+def test_a_seed_gives_what_mlx_lms_sampler_gives_for_it(run_of, filters):
+    model, tokenizer = mlx_triple.load(run_of("triple-latent"))
+    prompt = tokenizer.encode_prompt("abc")
+    ours = complete(model, tokenizer, prompt, max_tokens=24, seed=7, repetition_penalty=1.3, **filters)
+    sampler = make_sampler(0.8, **filters, xtc_special_tokens=[10, tokenizer.eos_id])
+    penalty = make_logits_processors(repetition_penalty=1.3)
+    mx.random.seed(7)
+    steps = generate_step(mx.array(prompt), model, max_tokens=24, sampler=sampler, logits_processors=penalty)
+    assert [token for token, _ in steps] == ours.samples[0].tokens
+
+
+def test_seeded_samples_that_end_at_different_times_are_those_of_mlx_lms_batch(run_of):
+    model, tokenizer = mlx_triple.load(run_of("transformer-modern"))
+    prompt, end = tokenizer.encode_prompt("abc"), tokenizer.eos_id
+    ours = complete(model, tokenizer, prompt, max_tokens=20, num_samples=5, seed=3, logit_bias={end: 6.0})
+    options = {"sampler": make_sampler(0.8), "logits_processors": make_logits_processors({end: 6.0})}
+    batch, theirs = (
+        BatchGenerator(model, max_tokens=20, stop_tokens=[[end]], **options),
+        [[] for _ in range(5)],
+    )
+    mx.random.seed(3)
+    batch.insert([prompt] * 5)
+    while responses := batch.next_generated():
+        for response in responses:
+            theirs[response.uid] += [response.token] * (response.token != end)
+    batch.close()
+    assert [sample.tokens for sample in ours.samples] == theirs
+    assert len(set(map(len, theirs))) > 2
+
+
+def test_no_private_name_of_mlx_lm_is_imported_and_none_of_its_classes_is_extended():
+    root = Path(mlx_triple.__file__).parents[1]
+    for file in (*root.glob("mlx_triple/**/*.py"), *root.glob("cli/**/*.py")):
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+        names = {alias.name for node in imports if node.module.startswith("mlx_lm") for alias in node.names}
+        bases = {ast.unparse(base) for node in nodes if isinstance(node, ast.ClassDef) for base in node.bases}
+        assert not any(name.startswith("_") for name in names), file
+        assert not names & {base.partition(".")[0] for base in bases}, file

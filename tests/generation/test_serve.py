@@ -3,14 +3,17 @@
 import contextlib
 import http.client
 import json
+import logging
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
 import openai
 import pytest
@@ -18,37 +21,15 @@ import pytest
 import mlx_triple
 from mlx_triple import UserError, runs
 from mlx_triple.generation import generate
+from mlx_triple.generation.prompts import Reading
 from mlx_triple.serving import Server
+from tests.generation.servers import connect, running, serving
 from tests.generation.support import TABLE, TEXT, Scripted
 
 NEW = 12
 
 # The client marks the plain completions endpoint as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
-
-@contextlib.contextmanager
-def running(server):
-    with server:
-        thread = threading.Thread(target=server.serve_forever, args=[0.01])
-        thread.start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-            thread.join()
-
-
-def connect(url):
-    # A proxy from the environment must not see these requests.
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=direct)
-
-
-@contextlib.contextmanager
-def serving(run, **options):
-    with running(Server(run, port=0, **options)) as server, connect(server.url) as client:
-        yield client
 
 
 @pytest.fixture(scope="module")
@@ -160,12 +141,28 @@ def test_a_request_past_the_position_table_is_refused_and_hurts_no_other(run_of)
         {"presence_penalty": float("nan")},
         {"adapters": "folder"},
         {"draft_model": "folder"},
+        {"response_format": {"type": "json_object"}},
+        {"tools": [{"type": "function"}]},
+        {"tool_choice": "required"},
+        {"echo": True},
+        {"suffix": "end"},
+        {"best_of": 2},
+        {"logprobs": 21},
+        {"top_logprobs": 2},
+        {"max_tokens": 0},
+        {"max_tokens": True},
+        {"top_p": "1"},
+        {"temperature": 10**400},
+        {"stream": "yes"},
+        {"stream_options": {"include_obfuscation": True}},
+        {"prompt": "\ud83d"},
+        {"temprature": 1},
     ],
-    ids=str,
+    ids=lambda fields: ascii(fields)[:50],
 )
-def test_a_bad_request_gets_400_and_the_server_goes_on(client, fields):
+def test_a_bad_field_is_refused_by_name_and_the_server_goes_on(client, fields):
     status, _, body = raw(client, "POST", "/v1/completions", {"prompt": "a", "temperature": 0.8, **fields})
-    assert status == 400 and json.loads(body)["error"]["message"]
+    assert status == 400 and any(name in json.loads(body)["error"]["message"] for name in fields)
     assert ask(client, "a", max_tokens=1)
 
 
@@ -173,6 +170,17 @@ def test_bad_bodies_are_refused(client):
     assert raw(client, "POST", "/v1/completions", b'{"prompt": "\xff"}')[0] == 400
     assert raw(client, "POST", "/v1/completions", **{"Content-Length": str(2**40)})[0] == 413
     assert raw(client, "POST", "/v1/chat/completions", {"messages": ["hi"]})[0] == 400
+    for body in (b"[" * 100_000, b"[]", b"", b'{"seed": ' + b"9" * 5000 + b"}"):
+        assert raw(client, "POST", "/v1/completions", body)[0] == 400
+    assert raw(client, "POST", "/v1/embeddings", {})[0] == raw(client, "GET", "/v1/files")[0] == 404
+
+
+def test_escape_codes_in_a_request_reach_no_terminal(client, caplog, capfd, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("mlx_triple"), "handlers", [caplog.handler])
+    caplog.set_level(logging.INFO, "mlx_triple")
+    replies = [raw(client, "POST", "/v1/completions", body)[2] for body in (b"\x1b[2J", {"\x1b[2J": 1})]
+    messages = [json.loads(reply)["error"]["message"] for reply in replies]
+    assert "400" in caplog.text and "\x1b" not in "".join([caplog.text, *capfd.readouterr(), *messages])
 
 
 def test_top_k_above_the_vocabulary_filters_nothing(client):
@@ -220,9 +228,10 @@ def test_only_loopback_and_allowed_pages_get_in(client):
 
 
 def test_an_endless_request_ends_when_its_client_leaves_or_the_server_closes(run_of):
-    # With a seed it runs alone, so the request after it and the shutdown both wait for its end.
+    # With room for one, the request after it and the shutdown both wait for its end.
     endless = {"prompt": "a", "max_tokens": 10**9, "seed": 0}
-    with contextlib.ExitStack() as connections, serving(run_of("transformer-modern")) as client:
+    run = run_of("transformer-modern")
+    with contextlib.ExitStack() as connections, serving(run, decode_concurrency=1) as client:
         leaving, staying = (http.client.HTTPConnection("127.0.0.1", client.base_url.port) for _ in range(2))
         connections.callback(staying.close)
         leaving.request("POST", "/v1/completions", json.dumps(endless))
@@ -255,3 +264,41 @@ def test_the_command_serves_on_loopback_to_no_page_and_stops_cleanly(run_of):
             process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 0
+
+
+def test_listening_looks_up_no_host_name(run_of, monkeypatch):
+    monkeypatch.setattr(socket, "getfqdn", lambda *_: pytest.fail("this can stall on macOS"))
+    with Server(run_of(), port=0) as server:
+        assert server.url == f"http://127.0.0.1:{server.server_port}/v1"
+
+
+def test_a_long_prompt_holds_nobody_up_and_is_dropped_when_its_client_leaves(run_of, monkeypatch):
+    pieces, begun, advance = [], threading.Event(), Reading.advance
+
+    def counted(reading):
+        pieces.append(None)
+        begun.set()
+        advance(reading)
+
+    monkeypatch.setattr(Reading, "advance", counted)
+    body = json.dumps({"prompt": "a" * 4_000_000, "seed": 0})
+    for capacity in (2, 1):
+        begun.clear()
+        with serving(run_of(), decode_concurrency=capacity) as client:
+            leaving = http.client.HTTPConnection("127.0.0.1", client.base_url.port)
+            leaving.request("POST", "/v1/completions", body)
+            assert begun.wait(120)
+            if capacity == 1:
+                leaving.close()
+            assert ask(client, "a", max_tokens=1)
+            leaving.close()
+    assert len(pieces) < 4_000_000 // 2048 // 2
+
+
+def test_a_failure_in_the_model_ends_one_request_with_its_cause(client, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Reading, "advance", mock.Mock(side_effect=RuntimeError("out of memory")))
+        for stream in (False, True):
+            with pytest.raises(openai.APIError, match="out of memory"):
+                ask(client, "abc", stream)
+    assert ask(client, "abc", max_tokens=1)
