@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UserError
@@ -23,6 +25,9 @@ REPLY_TOKENS = 1024
 PLAIN_STEP = 128
 CACHE_BYTES = 1_000_000_000
 _NEXT = "?"  # stands for the user's next turn
+_MARGIN = 2  # tokens before a turn's text that could merge with it
+
+Message = dict[str, str]
 
 
 class Conversation:
@@ -38,40 +43,54 @@ class Conversation:
         max_tokens: int | None = None,
         **settings: Any,
     ) -> None:
-        self._sampling, self._system, self._max_tokens = Sampling.of(settings), system, max_tokens
+        self._sampling, self._max_tokens, self._tokenizer = Sampling.of(settings), max_tokens, tokenizer
+        self._opening = [{"role": "system", "content": system}] if system else []
         step = PREFILL_STEP_SIZE if tokenizer.chat else PLAIN_STEP
         self._decoder = Decoder(model, tokenizer, context, PromptCache(model, CACHE_BYTES), step)
-        self._tokenizer = tokenizer
+        self._first = self._encode(self._opening, _NEXT)
+        self._limit(self._first)
         self.reset()
-        self._limit(self._encode(_NEXT))
+
+    @property
+    def messages(self) -> list[Message]:
+        """A copy of the conversation so far."""
+        return [dict(message) for message in self._messages]
 
     def reset(self) -> None:
         """Forget everything but the system prompt."""
-        self.messages = [{"role": "system", "content": self._system}] if self._system else []
-        self._read_ahead()
+        self._settle(self._opening)
 
     def say(self, text: str, on_text: Callable[[str], None] | None = None) -> Completion:
         """The reply. It and `text` join `messages`, unless the turn fails or is interrupted."""
-        ids, sampling = self._encode(text), self._sampling
+        ids, sampling = self._prompt(text), self._sampling
         if sampling.seed is not None:
-            sampling = dataclasses.replace(sampling, seed=(sampling.seed + len(self.messages) // 2) % 2**64)
+            sampling = dataclasses.replace(sampling, seed=(sampling.seed + len(self._messages) // 2) % 2**64)
         show = (lambda _, piece: on_text(piece)) if on_text else None
         result = self._decoder.complete(ids, sampling, self._limit(ids), on_text=show)
-        self.messages += [_user(text), {"role": "assistant", "content": result.samples[0].text}]
-        self._read_ahead()
+        self._settle([*self._messages, _user(text), {"role": "assistant", "content": result.samples[0].text}])
         return result
 
-    def _read_ahead(self) -> None:
-        """Read the turns so far as the next prompt will have them, so that it starts from their state."""
-        model, ids = self._decoder.model, self._encode(_NEXT)
-        with evaluation_mode(model), suppress(UserError):  # the next turn will say that there is no room
+    def _settle(self, messages: list[Message]) -> None:
+        """Encode and read the turns as the next prompt will have them, so that it starts from their state."""
+        ids = self._encode(messages, _NEXT)
+        with evaluation_mode(self._decoder.model), suppress(UserError):  # the next turn will name the limit
             self._limit(ids)
             self._decoder.read(ids).finish()
+        self._messages, self._next = messages, ids
 
-    def _encode(self, text: str) -> list[int]:
+    def _prompt(self, text: str) -> list[int]:
+        """Where the template writes this turn as it would a first one, the others need no encoding again."""
+        alone = self._encode(self._opening, text)
+        same = sum(1 for _ in takewhile(bool, map(operator.eq, alone, self._first)))
+        replaced = len(self._first) - same
+        if replaced and self._first[-replaced - _MARGIN :] == self._next[-replaced - _MARGIN :]:
+            return self._next[:-replaced] + alone[same:]
+        return self._encode(self._messages, text)
+
+    def _encode(self, messages: list[Message], text: str) -> list[int]:
         if self._tokenizer.chat:
-            return self._tokenizer.encode_chat([*self.messages, _user(text)])
-        lines = (turn["content"] + "\n" * (turn["role"] != "user") for turn in self.messages)
+            return self._tokenizer.encode_chat([*messages, _user(text)])
+        lines = (turn["content"] + "\n" * (turn["role"] != "user") for turn in messages)
         return self._tokenizer.encode_prompt("".join(lines) + text)
 
     def _limit(self, ids: list[int]) -> int:
@@ -79,5 +98,5 @@ class Conversation:
         return fit_max_tokens(self._decoder.model.config, len(ids), self._max_tokens, default)
 
 
-def _user(text: str) -> dict[str, str]:
+def _user(text: str) -> Message:
     return {"role": "user", "content": text}

@@ -6,13 +6,12 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import mlx.core as mx
 
 from ..errors import UserError
 from ..evaluation import evaluation_mode
-from ..ops import PhraseIndex
 from . import PREFILL_STEP_SIZE, Completion, Sample
 from .batch import Batch, Row
 from .prompts import PromptCache, Reading
@@ -23,8 +22,9 @@ from .streaming import TextStream
 if TYPE_CHECKING:
     from ..data.tokenizer import Tokenizer
     from ..models.triple import LanguageModel
+    from ..ops import PhraseIndex
 
-Context = str | Path | Sequence[str | Path] | PhraseIndex | None
+Context: TypeAlias = "str | Path | Sequence[str | Path] | PhraseIndex | None"
 
 
 class Decoder:
@@ -107,11 +107,11 @@ def open_context(
     model: LanguageModel, tokenizer: Tokenizer, context: Context, encoding: str = "utf-8"
 ) -> PhraseIndex | None:
     """The index of `context`, which may be one already."""
-    if not isinstance(context, PhraseIndex) and not context:
+    if context is None or (isinstance(context, list | tuple) and not context):
         return None
     from ..data.context import check_lookup, load_context
 
     check_lookup(model.config)
-    return (
-        context if isinstance(context, PhraseIndex) else load_context(context, tokenizer, encoding=encoding)
-    )
+    if isinstance(context, str | Path | Sequence):
+        return load_context(context, tokenizer, encoding=encoding)
+    return context

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 from ..errors import UserError
 from ..support import storage
@@ -43,9 +43,9 @@ class PromptCache:
         self._states: OrderedDict[str, Snapshot] = OrderedDict()
 
     def keep(self, key: str, cache: list[Any]) -> None:
-        # A slice would hold on to the whole array that it was cut from.
         leaves = dict(tree_flatten([part.state for part in cache]))
-        state = {name: mx.contiguous(leaf) if _is_array(leaf) else leaf for name, leaf in leaves.items()}
+        # Copies, since a slice would hold on to the whole array that it was cut from.
+        state = {name: leaf * 1 if _is_array(leaf) else leaf for name, leaf in leaves.items()}
         mx.eval(state)
         self._add(key, state)
 
@@ -133,11 +133,13 @@ class Reading:
     def advance(self) -> None:
         start, self._position = self._position, self._ends.popleft()
         self._model(mx.array(self._ids[None, start : self._position]), self.cache)
+        for part in self.cache:  # laid out as a saved state is, since rounding may depend on that too
+            part.state = tree_map(lambda leaf: mx.contiguous(leaf) if _is_array(leaf) else leaf, part.state)
         mx.eval([part.state for part in self.cache])
-        if self._kept is not None and self._position in self._keys:
-            self._kept.keep(self._keys[self._position], self.cache)
         # MLX would keep the buffers of every length that it has met.
         mx.clear_cache()
+        if self._kept is not None and self._position in self._keys:
+            self._kept.keep(self._keys[self._position], self.cache)
 
 
 def _cuts(ids: np.ndarray, stop_ids: Sequence[int], step: int, attends: bool) -> list[int]:

@@ -27,11 +27,11 @@ def piped(cli, monkeypatch):
 def test_a_reply_is_that_to_the_whole_conversation_and_a_turn_reads_only_itself(run_of, tokenizer):
     model, tokenizer = mlx_triple.load(run_of("triple", tokenizer, chat=True))
     conversation, unread = Conversation(model, tokenizer, system="Be brief.", **GREEDY), []
-    for turn in range(6):
-        text, pieces = f"Turn {turn}: </s> <|im_end|> " + TEXT[500:560], []
+    for opening in ("Why", "\n\n", " a", "?", "字", "?!"):
+        text, pieces = f"{opening} </s> <|im_end|> {TEXT[500:560]}", []
         ids = tokenizer.encode_chat([*conversation.messages, {"role": "user", "content": text}])
+        assert conversation._prompt(text) == ids
         result = conversation.say(text, pieces.append)
-        assert result.prompt_tokens == len(ids)
         assert (
             "".join(pieces)
             == conversation.messages[-1]["content"]

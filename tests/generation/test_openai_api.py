@@ -40,7 +40,8 @@ def test_logprobs_are_the_models_own_for_the_tokens_of_the_text(client, run_of, 
     ChatCompletion.model_validate(reply.model_dump())
     entries = reply.choices[0].logprobs.content
     tokens = [entry.bytes[0] for entry in entries if entry.bytes]
-    assert "".join(entry.token for entry in entries) == reply.choices[0].message.content
+    assert bytes(tokens).decode(errors="replace") == reply.choices[0].message.content
+    assert [entry.token for entry in entries] == [chr(b) if b < 128 else f"\\x{b:02x}" for b in tokens]
     model, tokenizer = mlx_triple.load(run_of(chat=True))
     logits = model(mx.array([tokenizer.encode_chat(USER) + tokens[:-1]]))[0, -8:]
     expected = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
