@@ -44,6 +44,9 @@ class Draw(NamedTuple):
 class Batch:
     """Starts `rows` from one prompt, of which `cache` has read all but the last token."""
 
+    _tokens: mx.array  # (B,): drawn, and not yet given out
+    _plain: list[mx.array | None]  # the logits behind them, for the rows that score
+
     def __init__(
         self, step: Step, cache: list[Any], prompt: list[int], rows: list[Row], seed: int, spared: list[int]
     ) -> None:
@@ -111,8 +114,8 @@ class Batch:
             tokens, self._key = sampler.choose(logits, sampling, self._key, self._spared, self._step.compiled)
             chosen.append(tokens)
             start += len(rows)
-        self._tokens: mx.array = mx.concatenate(chosen)
-        self._plain: list[mx.array | None] = [
+        self._tokens = mx.concatenate(chosen)
+        self._plain = [
             None if row.alternatives is None else outputs[-1][index].astype(mx.float32)
             for index, row in enumerate(self.rows)
         ]

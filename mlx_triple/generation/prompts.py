@@ -144,7 +144,8 @@ class Reading:
 
 def _cuts(ids: np.ndarray, stop_ids: Sequence[int], step: int, attends: bool) -> list[int]:
     turns = (np.flatnonzero(np.isin(ids, stop_ids)) + 1).tolist()
-    cuts, start = [], 0
+    cuts: list[int] = []
+    start = 0
     while True:
         end = start + (min(step, max(MAX_SCORES // (start + step), SHORTEST_TURN)) if attends else step)
         if (turn := bisect_left(turns, start + SHORTEST_TURN)) < len(turns):

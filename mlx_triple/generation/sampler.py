@@ -49,7 +49,7 @@ def choose(
         from mlx_lm.sample_utils import apply_top_p
 
         # As a number it would be built into the kernel, and each new value would run a compiler.
-        scores = apply_top_p(scores, mx.array(float(sampling.top_p)))
+        scores = apply_top_p(scores, mx.array(float(sampling.top_p)))  # type: ignore[arg-type]
     if sampling.min_p:
         from mlx_lm.sample_utils import apply_min_p
 

@@ -82,7 +82,8 @@ def _count_step(model: LanguageModel, batched: bool) -> int:
     """How many such steps this machine has taken. The count lies beside MLX's kernels, and goes with them."""
     config = model.config
     kind = (config.arch, config.query, config.phrase_lookup, model.embed.weight.dtype, batched)
-    folder = os.environ.get("MLX_CPU_CACHE_DIR") or Path(tempfile.gettempdir(), "mlx", mx.__version__, "cpu")
+    version = mx.__version__  # type: ignore[attr-defined]
+    folder = os.environ.get("MLX_CPU_CACHE_DIR") or Path(tempfile.gettempdir(), "mlx", version, "cpu")
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
         with Path(folder, f"mlx-triple-{zlib.crc32(repr(kind).encode()):08x}.steps").open("ab") as tally:

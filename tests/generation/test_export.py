@@ -27,7 +27,8 @@ import json, sys
 for name in ("mlx_triple", "pyarrow", "pydivsufsort", "matplotlib", "scipy_openblas32"):
     sys.modules[name] = None
 import mlx_lm
-texts = [mlx_lm.generate(*mlx_lm.load(run, trust_remote_code=True), sys.argv[1], max_tokens=12) for run in sys.argv[2:]]
+loaded = [mlx_lm.load(run, trust_remote_code=True) for run in sys.argv[2:]]
+texts = [mlx_lm.generate(*pair, sys.argv[1], max_tokens=12) for pair in loaded]
 (launch,) = [module for name, module in sys.modules.items() if name.endswith(".ops.launch")]
 print(json.dumps([texts, launch.read_text("triple_scan.metal")]))
 """
