@@ -22,9 +22,8 @@ from .streaming import TextStream
 if TYPE_CHECKING:
     from ..data.tokenizer import Tokenizer
     from ..models.triple import LanguageModel
-    from ..ops import PhraseIndex
 
-Context: TypeAlias = "str | Path | Sequence[str | Path] | PhraseIndex | None"
+Context: TypeAlias = "str | Path | Sequence[str | Path] | None"
 
 
 class Decoder:
@@ -105,13 +104,8 @@ class Decoder:
 
 def open_context(
     model: LanguageModel, tokenizer: Tokenizer, context: Context, encoding: str = "utf-8"
-) -> PhraseIndex | None:
+) -> Context:
     """The index of `context`, which may be one already."""
     if context is None or (isinstance(context, list | tuple) and not context):
         return None
-    from ..data.context import check_lookup, load_context
-
-    check_lookup(model.config)
-    if isinstance(context, str | Path | Sequence):
-        return load_context(context, tokenizer, encoding=encoding)
-    return context
+    raise UserError("--context is read by the phrase lookup, which this run's model does not have")
