@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from . import ops
 from .data.batches import Batch, Step
 from .errors import UserError
+from .generation import step as decoding
 from .models import build
 from .models.config import ModelConfig, make_config
 from .models.cost import match_parameters, parameters_of
@@ -213,18 +214,29 @@ def _build(config: ModelConfig, workload: Workload, facts: dict[str, Any]) -> Jo
         return lambda steps: list(trainer.run(trainer.step + steps))
     tokens = mx.array(RandomTokens(config.vocab_size, workload).batch.inputs)
     if workload.mode == "forward":
-        return evaluating(mx.compile(model), tokens)
+        return evaluating(forward_pass(model), tokens)
 
     cache = model.make_cache()
-    for start in range(0, workload.seq_len, PREFILL_CHUNK):
-        model.hidden(tokens[:, start : start + PREFILL_CHUNK], cache)
+    for piece in mx.split(tokens, list(range(PREFILL_CHUNK, workload.seq_len, PREFILL_CHUNK)), axis=1):
+        model(piece, cache)
         mx.eval([part.state for part in cache])
     facts["cache_bytes"] = sum(part.nbytes for part in cache)
     return _decoding(model, cache, mx.array(tokens[:, -1:].tolist()))
 
 
+def forward_pass(model: LanguageModel) -> Callable[[mx.array], mx.array]:
+    """From tokens to logits, compiled but for the lookup's search."""
+    predict = mx.compile(lambda tokens, matches: model.predict(tokens, None, matches).logits())
+    return lambda tokens: predict(tokens, model.search(tokens))
+
+
+def greedy_step(step: decoding.Step, tokens: mx.array, cache: list[Any]) -> mx.array:
+    return step(tokens, cache, mx.array([[[1.0]]] * len(tokens)), False)[0].argmax(axis=-1, keepdims=True)
+
+
 def _decoding(model: LanguageModel, cache: list[Any], first: mx.array) -> Job:
-    """Greedy decoding as mlx-lm runs it: the host builds each step while the device runs the one before."""
+    """Greedy decoding by `generate`'s step: the host builds each while the device runs the one before."""
+    step = decoding.Step(model)
     # Recurrent state costs the same at any context, but the count of positions must not outrun its table.
     counters = [(part, part[:]) for part in cache if model.config.max_positions and not part.is_trimmable()]
 
@@ -232,7 +244,7 @@ def _decoding(model: LanguageModel, cache: list[Any], first: mx.array) -> Job:
         for _ in range(count):
             token = first
             for _ in range(DECODE_STEPS):
-                previous, token = token, model(token, cache).argmax(axis=-1)
+                previous, token = token, greedy_step(step, token, cache)
                 mx.async_eval(token)
                 mx.eval(previous)
             mx.eval(token, [part.state for part in cache])
@@ -242,4 +254,8 @@ def _decoding(model: LanguageModel, cache: list[Any], first: mx.array) -> Job:
             for part, state in counters:
                 part[:] = state
 
+    # A CPU compiles the step only once it has taken many, and no sample should straddle that.
+    for _ in range(0 if model.config.attends else decoding.EAGER_STEPS // DECODE_STEPS):
+        if not step.compiled:
+            job(1)
     return job

@@ -18,6 +18,7 @@ FLAGS = ["--d-model", 16, "--layers", 1, "--heads", 2, "--state-dim", 4, "--repe
 def _briefly(monkeypatch):
     monkeypatch.setattr(timing, "SAMPLE_SECONDS", 0)
     monkeypatch.setattr(timing.gc, "collect", lambda: 0)
+    monkeypatch.setattr(profiling.decoding, "EAGER_STEPS", 0)
     mx.disable_compile()
     yield
     mx.enable_compile()
@@ -64,6 +65,22 @@ def test_decoding_is_prefilled_in_chunks_and_every_sample_starts_from_that_conte
     monkeypatch.setattr(profiling, "PREFILL_CHUNK", 100)
     list(profiling.profile(["transformer"], [130], ["decode"], repeats=2, **SHAPE))
     assert calls == [(0, 100), (100, 30)] + [(130 + step, 1) for step in range(DECODE_STEPS)] * 3
+
+
+def test_decoding_is_sampled_only_once_its_step_is_compiled(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(profiling.decoding, "EAGER_STEPS", 2 * DECODE_STEPS)
+    monkeypatch.setattr(profiling.decoding, "_count_step", lambda *_: 0)
+    call = profiling.decoding.Step.__call__
+
+    def spy(step, *arguments):
+        logits = call(step, *arguments)
+        compiled.append(step.compiled)
+        return logits
+
+    monkeypatch.setattr(profiling.decoding.Step, "__call__", spy)
+    list(profiling.profile(["triple"], [8], ["decode"], repeats=1, **SHAPE))
+    assert compiled == [False] * 2 * DECODE_STEPS + [True] * 2 * DECODE_STEPS
 
 
 @pytest.mark.parametrize("mode", ["forward", "train"])  # a decode peak leaves out the prefill

@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from mlx_triple import profiling
+from mlx_triple.generation.step import Step
 from mlx_triple.models.config import ModelConfig
 from mlx_triple.models.memory import Workload
 from mlx_triple.models.triple import LanguageModel
@@ -48,7 +49,7 @@ def _training_step(model: LanguageModel, workload: Workload) -> Callable[[], Any
 
 def _decoded_token(model: LanguageModel, workload: Workload, tracer: Tracer) -> Callable[[], Any]:
     def build() -> Any:
-        cache = model.make_cache()
+        step, cache = Step(model), model.make_cache()
         # Two tokens give every cache its slots and make the tables that a cache keeps for good.
         with tracer.suspended():
             mx.eval(
@@ -61,7 +62,8 @@ def _decoded_token(model: LanguageModel, workload: Workload, tracer: Tracer) -> 
                 part.keys, part.values, part.offset = tracer.given(full), tracer.given(full), workload.seq_len
             else:
                 part[:] = tree_map(tracer.given, part[:])
-        token = model(mx.array([[0]] * workload.batch_size), cache).argmax(axis=-1)
+        with mock.patch.object(Step, "_pays", lambda *_: True):
+            token = profiling.greedy_step(step, mx.array([[0]] * workload.batch_size), cache)
         return token, [part.state for part in cache]
 
     return build
@@ -72,13 +74,13 @@ def count(config: ModelConfig, workload: Workload, kernels: bool = True) -> Cost
     tokens = mx.array(profiling.RandomTokens(config.vocab_size, workload).batch.inputs)
     tracer = Tracer()
     builders = {
-        "forward": lambda: mx.compile(lambda tokens: model(tokens))(tokens),
+        "forward": lambda: profiling.forward_pass(model)(tokens),
         "train": _training_step(model, workload),
         "decode": _decoded_token(model, workload, tracer),
     }
     with tracer.as_on_a_gpu(kernels):
         mode = workload.mode
-        return tracer.count(builders[mode], compiled=mode != "decode")
+        return tracer.count(builders[mode], compiled=mode != "decode" or not config.attends)
 
 
 def tasks(settings: Settings) -> Iterator[Task]:

@@ -1,0 +1,96 @@
+"""The wall time that `mlx-triple train` takes to reach nanoGPT's laptop loss on Tiny Shakespeare.
+
+python -m benchmarks.time_to_loss
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from .common import data_dir, hardware, publish_table, save_result
+
+LOSS = 1.88
+AIM_SECONDS = 12
+FLAGS = ("--layers", "2", "--learning-rate", "0.015", "--beta1", "0.7")
+SEEDS = (0, 1, 2)
+STEPS = (250, 275, 300, 350, 400, 500)
+
+
+def train(folder: Path, seed: int, steps: int, cold: bool = False) -> dict[str, Any]:
+    """A `cold` run finds neither compiled kernels nor tokenized text."""
+    files = ["--data", folder / "train.txt", "--val-data", folder / "val.txt"]
+    scratch = tempfile.mkdtemp(dir=folder)
+    command = [
+        sys.executable,
+        "-m",
+        "mlx_triple.cli",
+        "train",
+        *files,
+        *FLAGS,
+        "--out",
+        f"{scratch}/run",
+        "--json",
+    ]
+    caches = {"MLX_TRIPLE_CACHE": scratch, "TMPDIR": scratch} if cold else {}
+    started = time.perf_counter()
+    done = subprocess.run(
+        [*command, f"--seed={seed}", f"--iters={steps}"],
+        env=os.environ | caches,
+        capture_output=True,
+        text=True,
+    )
+    seconds = time.perf_counter() - started
+    if done.returncode:
+        sys.exit(done.stderr)
+    summary = json.loads(done.stdout)
+    kept = {name: summary[name] for name in ("val_loss", "parameters", "backend")}
+    row = {
+        "seed": seed,
+        "steps": steps,
+        "cold": cold,
+        "seconds": seconds,
+        "training_seconds": summary["seconds"],
+    }
+    print(row | kept, file=sys.stderr)
+    return row | kept
+
+
+def main() -> None:
+    text = (data_dir() / "tinyshakespeare" / "input.txt").read_bytes()
+    tried, rows = [], []
+    with tempfile.TemporaryDirectory() as name:
+        folder, cut = Path(name), int(0.9 * len(text))
+        (folder / "train.txt").write_bytes(text[:cut])
+        (folder / "val.txt").write_bytes(text[cut:])
+        train(folder, 0, 2)
+        for seed in SEEDS:
+            for steps in STEPS:
+                tried.append(train(folder, seed, steps))
+                if tried[-1]["val_loss"] <= LOSS:
+                    break
+            rows.append(tried[-1])
+        rows.append(train(folder, SEEDS[0], rows[0]["steps"], cold=True))
+    save_result("time_to_loss", {"flags": FLAGS, "rows": rows, "tried": tried})
+    lines = [
+        [
+            f"seed {row['seed']}" + row["cold"] * ", a machine's first run",
+            row["steps"],
+            f"{row['val_loss']:.3f}",
+            f"{row['training_seconds']:.1f}",
+            f"{row['seconds']:.1f}",
+            "met" if row["val_loss"] <= LOSS and row["seconds"] <= AIM_SECONDS else "missed",
+        ]
+        for row in rows
+    ]
+    publish_table(
+        "performance.md", "time to loss", [hardware(), "Steps", "Loss", "Steps, s", "In all, s", "Aim"], lines
+    )
+
+
+if __name__ == "__main__":
+    main()
