@@ -1,5 +1,7 @@
 """How quickly, and in how much memory, a 1 GB JSON Lines corpus becomes batches.
 
+The corpus is about a hundred copies of the same rows, which is the most work for the check for repeats.
+
 python -m benchmarks.data_pipeline [--quick]
 """
 
@@ -24,7 +26,7 @@ import mlx_triple
 from benchmarks.common import data_dir, publish_table, save_result
 from mlx_triple.data.batches import WindowSource
 from mlx_triple.data.config import DataConfig
-from mlx_triple.data.corpus import Corpus, prepare_corpus
+from mlx_triple.data.corpus import Corpus, load_stream, prepare_corpus
 from mlx_triple.data.tokenizer import load_tokenizer
 from mlx_triple.training.loop import Trainer
 from mlx_triple.training.recipe import make_recipe
@@ -90,10 +92,13 @@ def prepare(path: Path, tokenizer: str) -> Corpus:
 def first_start(path: Path, tokenizer: str) -> dict[str, float]:
     """Runs in a process of its own, so that the peak is that of preparing alone."""
     start = time.perf_counter()
+    tokens = len(load_stream(path, load_tokenizer(tokenizer)))
+    tokenized = time.perf_counter()
     corpus = prepare(path, tokenizer)
-    seconds = time.perf_counter() - start
+    seconds = {"seconds": time.perf_counter() - start, "tokenizing_seconds": tokenized - start}
+    assert corpus.split and len(corpus.val), "the copies must leave text to validate on"
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"seconds": seconds, "peak_memory_bytes": peak, "tokens": len(corpus.train) + len(corpus.val)}
+    return {**seconds, "peak_memory_bytes": peak, "tokens": tokens}
 
 
 def second_start(path: Path, tokenizer: str) -> float:
@@ -123,7 +128,7 @@ def measure(path: Path, text_bytes: int, folder: Path, texts: list[str], steps: 
         first = pool.submit(first_start, path, str(folder)).result()
     return {
         **first,
-        "bytes_per_second": text_bytes / first["seconds"],
+        "bytes_per_second": text_bytes / first["tokenizing_seconds"],
         "library_bytes_per_second": (before + library_speed(folder, texts)) / 2,
         "second_start_seconds": second_start(path, str(folder)),
         **batching(path, str(folder), steps),
@@ -134,8 +139,13 @@ def table(results: dict[str, dict[str, Any]]) -> list[list[str]]:
     measures = [
         ("Tokens, millions", "", lambda r: f"{r['tokens'] / MB:,.0f}"),
         ("First start, s", "", lambda r: f"{r['seconds']:.1f}"),
+        (
+            "Of that, the check for repeats, s",
+            "under 60",
+            lambda r: f"{r['seconds'] - r['tokenizing_seconds']:.1f}",
+        ),
         ("Peak memory, MB", "under 1,000", lambda r: f"{r['peak_memory_bytes'] / MB:.0f}"),
-        ("Text prepared, MB/s", "", lambda r: f"{r['bytes_per_second'] / MB:.1f}"),
+        ("Text tokenized, MB/s", "", lambda r: f"{r['bytes_per_second'] / MB:.1f}"),
         ("The library alone, MB/s", "", lambda r: f"{r['library_bytes_per_second'] / MB:.1f}"),
         ("Ratio", "80% or more", lambda r: f"{r['bytes_per_second'] / r['library_bytes_per_second']:.0%}"),
         ("Second start, s", "under 3", lambda r: f"{r['second_start_seconds']:.2f}"),

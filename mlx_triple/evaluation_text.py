@@ -77,7 +77,7 @@ def evaluate_text(
     seq_len: int | None,
     progress: Callable[[int, int], None] | None = None,
 ) -> TextScore:
-    """Score every target of a packed `text` once.
+    """Score every target of a packed `text`, or of chats, once.
 
     With `seq_len`, in non-overlapping windows that each start from empty state. With None, as one stream
     with the state carried along. `progress` gets the tokens done and their total.
@@ -93,7 +93,8 @@ def evaluate_text(
             losses, hits = score(model, batch, cache)
             tally.add(batch, losses, hits)
             scored = np.flatnonzero(batch.weights)
-            by_position.add((done + scored) % length + 1, losses.ravel()[scored])
+            columns = scored % batch.inputs.shape[1] if text.chats else (done + scored) % length
+            by_position.add(columns + 1, losses.ravel()[scored])
             by_offset.add(done + scored + 1, losses.ravel()[scored])
             done += losses.size
             if progress:
@@ -113,6 +114,9 @@ def _check_context(config: ModelConfig, asked: int, used: int) -> None:
 
 def _passes(model: LanguageModel, text: TokenStream, length: int) -> Iterator[tuple[Batch, list[Any] | None]]:
     """Each forward pass in the text's order: its batch, and the cache that it continues."""
+    if text.chats:
+        yield from ((batch, None) for batch in eval_batches(text, 16, length))
+        return
     piece = ATTENTION_PIECE if model.config.attends else PASS_TOKENS
     if length <= piece:
         rows = min(PASS_TOKENS // max(length, 1), len(text) // max(length, 1) + 1)

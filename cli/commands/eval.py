@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -27,18 +28,25 @@ def evaluate(
     stream: Annotated[
         bool, typer.Option("--stream", help="Score the text as one stream, with the state carried along.")
     ] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also score the text that the run was trained on.")
+    ] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw loss by position into this image.")] = None,
     mask_prompt: Annotated[
-        bool, typer.Option("--mask-prompt", help="Score only the replies of chats.")
-    ] = False,
+        bool | None, typer.Option(help="Score only the replies of chats.", show_default="as trained")
+    ] = None,
     encoding: Annotated[str, typer.Option(help="Encoding of the data.")] = "utf-8",
+    text_field: Annotated[
+        str | None, typer.Option(help="The column or field that holds the text, if that is ambiguous.")
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Score a run on every token of a text."""
+    """Score a run on the part of a text that it was not trained on."""
     from rich.progress import Progress
 
-    from mlx_triple import load
-    from mlx_triple.data.corpus import load_stream
+    from mlx_triple import runs
+    from mlx_triple.data.conversations import longest_chat
+    from mlx_triple.data.holdout.scoring import load_unseen, reading_of
     from mlx_triple.evaluation_text import evaluate_text
     from mlx_triple.measuring.info import trained_length
     from mlx_triple.support import plots
@@ -47,40 +55,48 @@ def evaluate(
         raise UserError("--stream has no windows; leave out --seq-len")
     if plot:
         plots.check_plot_path(plot)
-    model, tokenizer = load(run)
+    model, tokenizer = runs.load(run)
+    run = run.expanduser()
     window = None if stream else seq_len or trained_length(run)
     if window:
         model.config.check_length(window)
+    reading = reading_of(
+        run, runs.read_config(run)["format_version"], data, encoding, text_field, mask_prompt
+    )
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Reading", total=None)
 
         def advance(done: int, total: int) -> None:
             bar.update(task, completed=done, total=total)
 
-        text = load_stream(
-            data, tokenizer, split="valid", encoding=encoding, mask_prompt=mask_prompt, progress=advance
-        )
+        unseen = load_unseen(run, reading, tokenizer, everything, advance)
+        text, protocol = unseen.packed(), f"windows of {window:,}" if window else "one stream"
+        if window and unseen.store.chats and reading.version > 1:
+            if not seq_len and not unseen.is_run_split:
+                window = unseen.chat_length(longest_chat(model.config))
+            text, protocol = unseen.rows(window), f"conversations of up to {window:,}"
         bar.reset(task, description="Scoring")
         metrics, by_position, _ = evaluate_text(model, text, window, advance)
-        context = f"windows of {window:,}" if window else "one stream"
-        curves = {context: by_position}
+        curves = {protocol: by_position}
         if plot and stream:
             # Parts of a text differ in difficulty, so only the gap to this curve shows what context buys.
             bar.reset(task, description="Scoring windows to compare")
             trained = trained_length(run)
             curves[f"windows of {trained:,}"] = evaluate_text(model, text, trained, advance).by_offset
     if json:
-        emit_json(
-            {**metrics._asdict(), "seq_len": window, "by_position": [row._asdict() for row in by_position]}
-        )
+        details = {"seq_len": window, "tokens_left_out": unseen.left_out}
+        emit_json(metrics._asdict() | details | {"by_position": [row._asdict() for row in by_position]})
     else:
         rows = [
             ("loss (nats a token)", f"{metrics.loss:.4f}"),
-            ("bits per byte", f"{metrics.bits_per_byte:.4f}"),
+            (
+                "bits per byte",
+                "unknown" if math.isnan(metrics.bits_per_byte) else f"{metrics.bits_per_byte:.4f}",
+            ),
             ("perplexity", f"{metrics.perplexity:,.2f}"),
             ("accuracy", f"{metrics.accuracy:.2%}"),
             ("tokens", f"{metrics.tokens:,}"),
-            ("context", context),
+            ("context", protocol),
         ]
         print_table(["", ""], rows)
     if plot:

@@ -1,40 +1,48 @@
 """From the data settings to training and validation streams."""
 
+import hashlib
 import logging
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from filelock import FileLock
 
 from ..errors import UserError
-from .batches import eval_batches
+from . import ranges
+from .cache import cache_folder, checksum
 from .config import DataConfig
-from .fingerprints import changes, fingerprint
+from .conversations import as_stream, fitting_length, scorable
+from .holdout.choice import divide, without_matches
+from .holdout.format1 import first_split
+from .holdout.passages import NO_RECORD, make_record, merge_records
+from .holdout.saved import Split, read_split_and_record, write_split
+from .holdout.trained import trained_on
 from .readers import Progress
-from .sources import Source, find_sources
+from .run_files import check_unchanged, divided_otherwise, find_again, find_files, sources_of
 from .store import Store, open_store
-from .stream import TokenStream, hold_out
+from .stream import TokenStream, check_divisible
 from .tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+SPLIT_FORMAT = 1  # raise it whenever the same tokens would get another split
+CACHED_FROM_TOKENS = 1 << 22  # a smaller corpus is split in well under a second
+
 
 class Corpus(NamedTuple):
     train: TokenStream
-    val: TokenStream
+    val: TokenStream  # empty if all the text that could be held out is trained on too
     fingerprints: dict[str, str]  # a digest of each file's content, by name
-    tokenizer: Tokenizer  # the one to save: it has a chat template only if the data has chats
+    tokenizer: Tokenizer  # the one to save: it applies its chat template only if the data has chats
+    seq_len: int
+    split: Split | None = None  # for `write_split`; format 1 has none
 
     def check_unchanged(self, saved: Mapping[str, str]) -> None:
         """Refuse data that differs from the `fingerprints` of an earlier start, naming the files."""
-        _check_unchanged(saved, self.fingerprints)
-
-
-def _check_unchanged(saved: Mapping[str, str], now: Mapping[str, str]) -> None:
-    if changed := changes(saved, now):
-        raise UserError(f"the data is not what this run was trained on: {changed}")
+        check_unchanged(saved, self.fingerprints)
 
 
 def prepare_corpus(
@@ -43,34 +51,46 @@ def prepare_corpus(
     seq_len: int,
     progress: Progress | None = None,
     unchanged: Mapping[str, str] | None = None,
+    *,
+    split: Mapping[str, Any] | None = None,
+    parent: Path | None = None,
+    longest_chat: int | None = None,
 ) -> Corpus:
     """Tokenize the data, or find it in the cache, and set validation data apart.
 
-    Data that differs from `unchanged`, the fingerprints of an earlier start, is refused before tokenizing.
+    A resumed run passes its fingerprints as `unchanged`, and its `split` from `read_split`. A new one passes
+    the `parent` run whose weights it starts from. With `longest_chat`, chats get a length that holds them
+    all, up to that, in place of `seq_len`.
     """
-    find = partial(
-        find_sources, encoding=config.encoding, text_field=config.text_field, version=config.version
-    )
-    named_val = find(config.val_data, scoring=True)["valid"] if config.val_data else []
-    found = find(config.data)
-    val_sources = named_val or found["valid"]
-    train_sources = _without(found["train"], val_sources)
-    if unchanged is not None:
-        _check_unchanged(unchanged, fingerprint(train_sources) | fingerprint(val_sources))
-    store = open_store(train_sources, tokenizer, config.replies_only, progress)
+    files = find_files(config) if unchanged is None else find_again(config, unchanged)
+    store = open_store(files.train, tokenizer, config.replies_only, progress)
     if config.mask_prompt and not store.chats:
         raise UserError(
             "--mask-prompt needs 'messages' or 'prompt' and 'completion' rows, and the data has none"
         )
-    tokenizer = tokenizer.with_chat(store.chats > 0)
-    train, fingerprints = _stream(store, tokenizer, config.pack), store.fingerprints
-    if val_sources:
-        store = open_store(val_sources, tokenizer, config.replies_only, progress)
-        val, fingerprints = _stream(store, tokenizer, config.pack), fingerprints | store.fingerprints
+    other = open_store(files.val, tokenizer, config.replies_only, progress) if files.val else None
+    fingerprints = store.fingerprints | (other.fingerprints if other else {})
+    chosen = None
+    if config.version == 1:
+        train, val = _first_streams(store, other, config)
     else:
-        train, val = hold_out(train, store.bounds, config.val_fraction, whole_documents=store.chats > 0)
-    _check_fit(train, val, seq_len)
-    return Corpus(train, val, fingerprints, tokenizer)
+        if longest_chat and store.chats:
+            stores = (part for part in (store, other) if part and part.chats)
+            seq_len = max(fitting_length(part.documents, longest_chat) for part in stores)
+        if split is None:
+            sources = files.train + files.val
+            inherited = trained_on(parent, tokenizer, sources, progress).record if parent else NO_RECORD
+            chosen = _new_split(store, other, config, seq_len, inherited)
+            _describe(chosen, store, config, parent)
+        else:
+            chosen = Split.from_dict(split)
+        held = other if chosen.val_files else store
+        if chosen.data != store.identity or not held:
+            raise divided_otherwise()
+        train = as_stream(store, chosen.train, seq_len, config.pack)
+        val = as_stream(held, chosen.val, seq_len, config.pack)
+    _describe_fit(train, seq_len)
+    return Corpus(train, val, fingerprints, tokenizer.with_chat(store.chats > 0), seq_len, chosen)
 
 
 def load_stream(
@@ -85,39 +105,92 @@ def load_stream(
     progress: Progress | None = None,
 ) -> TokenStream:
     """All the tokens of `paths`. Of a name or a folder with splits, those of `split`: train or valid."""
-    config = DataConfig(paths, encoding=encoding)  # type: ignore[arg-type]
-    sources = find_sources(config.data, encoding, scoring=split == "valid", text_field=text_field)[split]
-    return _stream(open_store(sources, tokenizer, mask_prompt, progress), tokenizer, pack)
+    config = DataConfig(paths, encoding=encoding, text_field=text_field)  # type: ignore[arg-type]
+    sources = sources_of(config.data, config, scoring=split == "valid")[split]
+    return _whole(open_store(sources, tokenizer, mask_prompt, progress), pack)
 
 
-def _without(train: list[Source], val: list[Source]) -> list[Source]:
-    """The training files less the validation files, as when one of those lies in the training folder."""
-    held = {source.path.resolve() for source in val}
-    kept = [source for source in train if source.path.resolve() not in held]
-    if not kept:
-        logger.warning("The validation data is the training data, so its loss measures memorising.")
-    return kept or train
+def _whole(store: Store, pack: bool) -> TokenStream:
+    return store.stream(store.documents.everything if pack else ranges.between(store.documents.bounds), pack)
 
 
-def _stream(store: Store, tokenizer: Tokenizer, pack: bool) -> TokenStream:
-    bounds = store.bounds[[0, -1]] if pack else store.bounds
-    spans = np.stack([bounds[:-1], bounds[1:]], axis=1)
-    byte_lengths = tokenizer.byte_lengths * store.byte_scale if store.faithful else None
-    return TokenStream(store.codes, spans, tokenizer.pad_id, pack, byte_lengths)
+def _first_streams(store: Store, other: Store | None, config: DataConfig) -> tuple[TokenStream, TokenStream]:
+    if other:
+        return _whole(store, config.pack), _whole(other, config.pack)
+    train, val = first_split(store.documents.bounds, config.val_fraction, config.pack, store.chats > 0)
+    return store.stream(train, config.pack), store.stream(val, config.pack)
 
 
-def _check_fit(train: TokenStream, val: TokenStream, seq_len: int) -> None:
-    for name, stream in (("training", train), ("validation", val)):
-        if not any(batch.weights.any() for batch in eval_batches(stream, 16, seq_len)):
-            advice = "give more rows" if stream.pack else f"no reply begins within --seq-len {seq_len}"
-            raise UserError(f"--mask-prompt leaves nothing to score in the {name} data: {advice}")
-    if not train.pack:
+def _new_split(
+    store: Store, other: Store | None, config: DataConfig, seq_len: int, inherited: np.ndarray
+) -> Split:
+    documents = store.documents
+    usable = scorable(documents, seq_len, "training data")
+    given = scorable(other.documents, seq_len, "validation data") if other else ranges.NOTHING
+    if not other:
+        check_divisible(len(documents.codes), len(documents.is_chat), config.pack)
+
+    def choose() -> Split:
+        if other:
+            record = merge_records(make_record(documents, usable), inherited)
+            if len(val := without_matches(other.documents, given, record)):
+                return Split(
+                    store.identity, usable, val, True, 1 - ranges.total(val) / ranges.total(given), record
+                )
+        train, val, record = divide(documents, usable, config.val_fraction, not config.pack, inherited)
+        return Split(store.identity, train, val, False, float(bool(other)), merge_records(record, inherited))
+
+    if len(documents.codes) < CACHED_FROM_TOKENS:
+        return choose()
+    key = [SPLIT_FORMAT, store.identity, other and other.identity, config.val_fraction, config.pack]
+    key += [documents.tokenizer.fingerprint, documents.tokenizer.template.source]
+    key += [checksum(array) for array in (usable.ravel(), given.ravel(), inherited)]
+    return _cached(hashlib.sha256(repr(key).encode()).hexdigest()[:32], choose)
+
+
+def _cached(key: str, choose: Callable[[], Split]) -> Split:
+    folder = cache_folder(f"splits/{key}")
+    with FileLock(folder / "lock"):
+        with suppress(UserError):
+            if split := read_split_and_record(folder):
+                return split
+        logger.info("Looking for repeated passages.")
+        split = choose()
+        write_split(folder, split)
+        return split
+
+
+def _describe(split: Split, store: Store, config: DataConfig, parent: Path | None) -> None:
+    if split.repeated:
+        outcome = "That part is not scored" if split.val_files else "Part of --data is held out instead"
+        logger.warning(f"{percent(split.repeated)} of the validation data repeats training text. {outcome}.")
+    size = len(store.documents.codes)
+    if not len(split.val):
+        before = f", or {parent} was trained on it" if parent else ""
+        logger.warning(
+            f"There will be no validation: all that could be held out repeats training text{before}. "
+            "Give other text with --val-data."
+        )
+    elif not split.val_files and 2 * ranges.total(split.val) < config.val_fraction * size and not store.chats:
+        logger.info(
+            f"Only {percent(ranges.total(split.val) / size)} of the text is held out: the rest of its share "
+            "repeats text that is trained on."
+        )
+
+
+def percent(share: float) -> str:
+    """A share that is neither none nor all never reads as either."""
+    return "100%" if share == 1 else f"{min(max(share, 0.001), 0.999):.1%}"
+
+
+def _describe_fit(train: TokenStream, seq_len: int) -> None:
+    if train.pack and len(train) <= seq_len:
+        logger.info(
+            "The training text (%d tokens) does not fill --seq-len %d and is padded.", len(train), seq_len
+        )
+    elif not train.pack and not train.chats:
         lost = np.maximum(np.diff(train.offsets) - seq_len - 1, 0).sum() / len(train)
         if lost:
             logger.info(
                 "Rows are cut to --seq-len %d, which leaves out %.1f%% of the tokens.", seq_len, 100 * lost
             )
-    elif len(train) <= seq_len:
-        logger.info(
-            "The training text (%d tokens) does not fill --seq-len %d and is padded.", len(train), seq_len
-        )

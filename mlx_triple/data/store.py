@@ -1,7 +1,8 @@
 """The token store: a list of files, tokenized once into a memory-mapped cache entry.
 
-An entry is a folder of `codes`, `bounds` and `manifest.json`. The manifest is removed before the others
-change and written after they are on disk, so an entry that has one is whole.
+An entry is a folder of `codes`, `bounds`, `is_chat` and `manifest.json`. The manifest is removed before the
+others change and written after they are on disk, so an entry that has one is whole. It holds their
+checksums, for what may happen to them later.
 """
 
 import errno
@@ -10,7 +11,8 @@ import json
 import logging
 import mmap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,12 +20,13 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from ..errors import UserError
-from ..support.paths import cache_dir
 from ..support.storage import sync, write_json
+from .cache import advise, cache_folder, checksum, mapped
 from .encoder import encode_documents
 from .fingerprints import changes, fingerprint
 from .readers import Progress, Reader
 from .sources import Source, empty_error
+from .stream import Documents, TokenStream
 from .tally import report
 from .tokenizer import Tokenizer
 
@@ -33,12 +36,20 @@ FORMAT = 3  # raise it whenever the same files would give other codes
 
 
 class Store(NamedTuple):
-    codes: np.ndarray  # (N,): see `stream.unpack`
-    bounds: np.ndarray  # (documents + 1,): where each begins, then N
+    documents: Documents
     chats: int
-    byte_scale: float  # true bytes of text for each byte that its tokens spell
+    byte_lengths: np.ndarray | None  # None if the tokenizer cannot spell the text
     fingerprints: dict[str, str]  # the SHA-256 of each file, by name
-    faithful: bool  # whether the tokens spell the text
+
+    @property
+    def identity(self) -> str:
+        """The same for the same tokens, wherever their files lie and whichever of them are scored."""
+        described = json.dumps([*self.fingerprints.values(), len(self.documents.codes)])
+        return hashlib.sha256(described.encode()).hexdigest()
+
+    def stream(self, spans: np.ndarray, pack: bool = True, chats: bool = False) -> TokenStream:
+        codes, bounds, _, tokenizer = self.documents
+        return TokenStream(codes, spans, tokenizer.pad_id, pack, self.byte_lengths, chats, bounds)
 
 
 def open_store(
@@ -50,9 +61,8 @@ def open_store(
     """The tokens of `sources`, from the cache unless a file's content has changed."""
     files = [[str(source.path.resolve()), *source.reading] for source in sources]
     key = json.dumps([FORMAT, files, tokenizer.fingerprint])
-    folder = cache_dir() / "tokens" / hashlib.sha256(key.encode()).hexdigest()[:32]
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # tokens give away the text
-    dtype = np.dtype("<i2" if tokenizer.vocab_size <= 1 << 15 else "<i4")
+    folder = cache_folder(f"tokens/{hashlib.sha256(key.encode()).hexdigest()[:32]}")
+    dtypes = {"codes": "<i2" if tokenizer.vocab_size <= 1 << 15 else "<i4", "bounds": "<i8", "is_chat": "?"}
     lock = FileLock(folder / "lock")
     try:
         lock.acquire(timeout=2)
@@ -60,92 +70,88 @@ def open_store(
         logger.info("Waiting for another process that is tokenizing the same data.")
         lock.acquire()
     try:
-        manifest = _read_manifest(folder, dtype)
         digests, template = fingerprint(sources), [tokenizer.template.source, mask_prompt]
-        # The template and the masking matter only to chats.
-        if (
-            not manifest
-            or manifest["digests"] != [*digests.values()]
-            or manifest["template"] not in (None, template)
-        ):
-            manifest = _build(folder, dtype, sources, tokenizer, mask_prompt, progress)
+        manifest = _read_manifest(folder, dtypes, [*digests.values()], template)
+        if not manifest:
+            manifest = _build(folder, dtypes, sources, tokenizer, mask_prompt, progress)
             manifest |= {"digests": [*digests.values()], "template": template if manifest["chats"] else None}
             if changed := changes(digests, fingerprint(sources)):
                 raise UserError(f"the data changed while it was being read: {changed}")
             write_json(folder / "manifest.json", manifest)
-        return Store(
-            _mapped(folder / "codes", dtype),
-            _mapped(folder / "bounds", np.dtype("<i8")),
-            manifest["chats"],
-            manifest["text_bytes"] / manifest["token_bytes"] if manifest["token_bytes"] else 1.0,
-            digests,
-            report(manifest["tally"], sources),
-        )
+        codes, bounds, is_chat = _arrays(folder, dtypes)
     finally:
         lock.release()
-
-
-def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
-    with path.open("rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     # A batch reads a few short windows, and reading ahead around each would triple its time from a cold disk.
-    mapping.madvise(mmap.MADV_RANDOM)
-    return np.frombuffer(mapping, dtype)
+    advise(codes, mmap.MADV_RANDOM)
+    # Tokens may spell a little more or less than the text, as when a tokenizer adds a space.
+    scale = manifest["text_bytes"] / manifest["token_bytes"] if manifest["token_bytes"] else 1.0
+    byte_lengths = tokenizer.byte_lengths * scale if report(Counter(manifest["tally"]), sources) else None
+    return Store(Documents(codes, bounds, is_chat, tokenizer), manifest["chats"], byte_lengths, digests)
 
 
-def _read_manifest(folder: Path, dtype: np.dtype) -> dict[str, Any] | None:
-    """The manifest of a whole entry, or None."""
+def _arrays(folder: Path, dtypes: dict[str, str]) -> list[np.ndarray]:
+    with ExitStack() as files:
+        return [
+            mapped(files.enter_context((folder / name).open("rb")), np.dtype(dtype))
+            for name, dtype in dtypes.items()
+        ]
+
+
+def _read_manifest(
+    folder: Path, dtypes: dict[str, str], digests: list[str], template: list[Any]
+) -> dict[str, Any] | None:
+    """The manifest of an entry that is whole, sound and made of the same content, or None."""
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
-        sizes = [(folder / name).stat().st_size for name in ("codes", "bounds")]
-        return (
-            manifest
-            if sizes == [manifest["tokens"] * dtype.itemsize, (manifest["documents"] + 1) * 8]
-            else None
-        )
-    except (OSError, ValueError, KeyError):
+        # The template and the masking matter only to chats.
+        same = manifest["digests"] == digests and manifest["template"] in (None, template)
+        return manifest if same and manifest["crc32"] == [*map(checksum, _arrays(folder, dtypes))] else None
+    except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
 def _build(
     folder: Path,
-    dtype: np.dtype,
+    dtypes: dict[str, str],
     sources: Sequence[Source],
     tokenizer: Tokenizer,
     mask_prompt: bool,
     progress: Progress | None,
 ) -> dict[str, Any]:
-    """Write `codes` and `bounds`, and return their counts."""
-    _clear(folder)
-    counts = dict.fromkeys(("tokens", "documents", "chats", "text_bytes", "token_bytes"), 0)
-    reader, tally = Reader(sources), Counter[str]()
+    """Write the arrays, and return their counts and checksums."""
+    _clear(folder, dtypes)
+    counts: Counter[str] = Counter()
+    tally: Counter[str] = Counter()
+    reader = Reader(sources)
     try:
-        with (folder / "codes").open("wb") as codes, (folder / "bounds").open("wb") as bounds:
+        with ExitStack() as stack:
+            codes, bounds, is_chat = (stack.enter_context((folder / name).open("wb")) for name in dtypes)
             for part in encode_documents(reader, tokenizer, mask_prompt):
-                codes.write(part.codes.astype(dtype).data)
-                bounds.write((part.starts + counts["tokens"]).astype("<i8").data)
-                amounts = (len(part.codes), len(part.starts), part.chats, part.text_bytes, part.token_bytes)
-                counts = {name: counts[name] + amount for name, amount in zip(counts, amounts, strict=True)}
+                codes.write(part.codes.astype(dtypes["codes"]).data)
+                bounds.write((part.starts + counts["tokens"]).astype(dtypes["bounds"]).data)
+                is_chat.write(part.is_chat.data)
+                counts.update(tokens=len(part.codes), chats=int(part.is_chat.sum()))
+                counts.update(text_bytes=part.text_bytes, token_bytes=part.token_bytes)
                 tally.update(part.tally)
                 if progress:
                     progress(reader.bytes_read, reader.total_bytes)
             bounds.write(counts["tokens"].to_bytes(8, "little"))
-        sync(folder / "codes")
-        sync(folder / "bounds")
+        for name in dtypes:
+            sync(folder / name)
         if not counts["tokens"]:
             report(tally, sources)
             raise empty_error(sources)
     except BaseException as error:
-        _clear(folder)
+        _clear(folder, dtypes)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise UserError(
                 f"no room for tokens in {folder.parent}; set MLX_TRIPLE_CACHE to a larger disk"
             ) from error
         raise
-    return {**counts, "tally": tally}
+    return {**counts, "tally": tally, "crc32": [*map(checksum, _arrays(folder, dtypes))]}
 
 
-def _clear(folder: Path) -> None:
+def _clear(folder: Path, names: Iterable[str]) -> None:
     # Unlinking, unlike overwriting, leaves a running process with the tokens that it has mapped.
-    for name in ("manifest.json", "codes", "bounds"):
+    for name in ("manifest.json", *names):
         (folder / name).unlink(missing_ok=True)

@@ -1,14 +1,16 @@
-"""A corpus as one long run of tokens, and its division into training and validation parts."""
+"""A corpus as one long run of tokens."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ..errors import UserError
 
-# A hold-out from long documents is made of blocks of about this many tokens.
-BLOCK_TOKENS = 4096
+if TYPE_CHECKING:
+    from .tokenizer import Tokenizer
+
 SHORTEST_DIVISIBLE = 16
 
 
@@ -16,6 +18,21 @@ def unpack(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Ids (int32) and whether each is scored. A token that is only context is stored as `~id`."""
     scored = codes >= 0
     return np.where(scored, codes, ~codes).astype(np.int32, copy=False), scored
+
+
+class Documents(NamedTuple):
+    codes: np.ndarray  # (N,): see `unpack`
+    bounds: np.ndarray  # (documents + 1,): where each begins, then N
+    is_chat: np.ndarray  # (documents,) bool
+    tokenizer: "Tokenizer"
+
+    @property
+    def everything(self) -> np.ndarray:
+        return np.array([[0, len(self.codes)]])
+
+    def holding(self, positions: np.ndarray) -> np.ndarray:
+        """The number of the document that each position lies in."""
+        return self.bounds.searchsorted(positions, side="right") - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +44,8 @@ class TokenStream:
     pad_id: int = 0
     pack: bool = True  # False: each segment is a document, and a sample of its own
     byte_lengths: np.ndarray | None = None  # (vocabulary,) float: bytes of text that each id stands for
+    chats: bool = False  # unpacked, and batched by length, so that short rows are not padded to the longest
+    bounds: np.ndarray | None = None  # (documents + 1,): where each begins in `codes`, then N
 
     @classmethod
     def from_tokens(cls, tokens: np.ndarray, byte_lengths: np.ndarray | None = None) -> "TokenStream":
@@ -40,6 +59,12 @@ class TokenStream:
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
+
+    def head(self, tokens: int) -> "TokenStream":
+        """The stream's first `tokens`, or all of it."""
+        spans = self.spans[: self.offsets[:-1].searchsorted(tokens)].copy()
+        spans[-1:, 1] -= max(self.offsets[len(spans)] - tokens, 0)
+        return replace(self, spans=spans)
 
     def segments(self) -> list[np.ndarray]:
         """The ids of each stretch of contiguous text, in memory."""
@@ -66,40 +91,11 @@ class TokenStream:
             segment += 1
 
 
-def hold_out(
-    stream: TokenStream, bounds: np.ndarray, fraction: float, whole_documents: bool = False
-) -> tuple[TokenStream, TokenStream]:
-    """Disjoint training and validation streams, the second spread evenly over the corpus.
-
-    `bounds` (documents + 1,) are the documents' limits. Every n-th document is held out where that gives
-    about the right share, or where `whole_documents` asks for it; otherwise blocks of tokens are.
-    """
-    documents = len(bounds) - 1
-    # The small terms keep 20 * 0.05 and its like on the right side of a whole number.
-    ranks = np.arange(1, max(int(documents * fraction + 1e-6), 1) + 1)
-    chosen = np.minimum(np.ceil(ranks / fraction - 1e-6).astype(np.int64), documents) - 1
-    held = np.stack([bounds[chosen], bounds[chosen + 1]], axis=1)
-    if not stream.pack:
-        if documents < 2:
-            raise UserError("--no-pack needs at least two rows, but the data is a single document")
-        return replace(stream, spans=np.delete(stream.spans, chosen, axis=0)), replace(stream, spans=held)
-
-    share = np.diff(held).sum() / len(stream)
-    representative = len(held) >= 4 and fraction / 2 <= share <= fraction * 2
-    if not (representative or (whole_documents and documents > 1)):
-        held = _blocks(len(stream), fraction)
-    rest = np.concatenate([[0], held.ravel(), [len(stream)]]).reshape(-1, 2)
-    return replace(stream, spans=rest[rest[:, 0] < rest[:, 1]]), replace(stream, spans=held)
-
-
-def _blocks(length: int, fraction: float) -> np.ndarray:
-    """(blocks, 2): the end of each of several equal parts of the corpus."""
-    if length < SHORTEST_DIVISIBLE:
+def check_divisible(tokens: int, documents: int, pack: bool) -> None:
+    if not pack and documents < 2:
+        raise UserError("--no-pack needs at least two rows, but the data is a single document")
+    if pack and tokens < SHORTEST_DIVISIBLE:
         raise UserError(
-            f"the data is only {length} tokens long, too short to hold out a part for validation; "
+            f"the data is only {tokens} tokens long, too short to hold out a part for validation; "
             "give more text, or --val-data"
         )
-    held = max(round(length * fraction), SHORTEST_DIVISIBLE // 4)
-    count = max(held // BLOCK_TOKENS, min(held // 128, 8), 1)
-    stops = np.arange(1, count + 1) * length // count
-    return np.stack([stops - held // count, stops], axis=1)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import string
 
 import numpy as np
 
@@ -46,6 +47,10 @@ def prose(words, seed=0):
     return "".join(draw.choice(stems) + draw.choice(endings) + draw.choice(gaps) for _ in range(words))
 
 
+def letters(count, seed=0):
+    return "".join(random.Random(seed).choices(string.ascii_lowercase, k=count))
+
+
 def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -58,6 +63,21 @@ def json_lines(rows):
 
 def ids_of(stream):
     return stream.read(0, len(stream))[0].tolist()
+
+
+def texts_of(stream, tokenizer=BYTES):
+    """The text of each segment."""
+    return [tokenizer.decode(ids) for ids in stream.segments()]
+
+
+def phrases(stream, tokenizer=BYTES):
+    """Ten random letters come twice only in a copy."""
+    return [text[at : at + 10] for text in texts_of(stream, tokenizer) for at in range(len(text) - 9)]
+
+
+def assert_unseen(val, *trained, tokenizer=BYTES):
+    held = phrases(val, tokenizer)
+    assert held and not {phrase for stream in trained for phrase in phrases(stream, tokenizer)} & set(held)
 
 
 def documents_of(stream):

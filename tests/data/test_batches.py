@@ -1,4 +1,6 @@
+import logging
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,14 +8,31 @@ import pytest
 from mlx_triple.data.batches import WindowSource, eval_batches
 from mlx_triple.data.config import DataConfig
 from mlx_triple.data.corpus import prepare_corpus
-from mlx_triple.data.stream import TokenStream, hold_out
+from mlx_triple.data.holdout.format1 import first_split
+from mlx_triple.data.stream import TokenStream
 from mlx_triple.errors import UserError
-from tests.data.support import BOS, BYTES, CHAT, EOS, PAD, documents_of, json_lines, prose, write
+from tests.data.support import (
+    BOS,
+    BYTES,
+    CHAT,
+    EOS,
+    PAD,
+    documents_of,
+    ids_of,
+    json_lines,
+    letters,
+    prose,
+    write,
+)
 
 
 def counting(length):
     """A stream in which a token is its position plus one, so that padding (0) stands out."""
     return TokenStream.from_tokens(np.arange(1, length + 1))
+
+
+def hold_out(stream, bounds, fraction):
+    return (replace(stream, spans=spans) for spans in first_split(bounds, fraction, True, False))
 
 
 def scored_targets(batches):
@@ -83,7 +102,7 @@ def test_no_training_window_touches_the_hold_out(seed):
 
 
 @pytest.mark.parametrize("documents", [1, 9, 1000])
-def test_the_hold_out_is_spread_over_the_corpus(documents):
+def test_format_1_spreads_its_hold_out_over_the_corpus(documents):
     _, val = hold_out(counting(900_000), np.arange(documents + 1) * (900_000 // documents), 0.05)
     counts, _ = np.histogram(np.concatenate(val.segments()), bins=4, range=(0, 900_001))
     assert counts.sum() == pytest.approx(45_000, rel=0.01)
@@ -91,16 +110,18 @@ def test_the_hold_out_is_spread_over_the_corpus(documents):
 
 
 @pytest.mark.parametrize("pack", [True, False])
-def test_every_twentieth_row_is_held_out(tmp_path, pack):
+def test_format_1_holds_out_every_twentieth_row(tmp_path, pack):
     texts = [f"row {number:03}" for number in range(1, 101)]
-    corpus = corpus_of(tmp_path, json_lines({"text": text} for text in texts), "a.jsonl", pack=pack)
+    corpus = corpus_of(
+        tmp_path, json_lines({"text": text} for text in texts), "a.jsonl", pack=pack, version=1
+    )
     assert documents_of(corpus.val) == texts[19::20]
     assert documents_of(corpus.train) == [text for text in texts if text not in texts[19::20]]
 
 
 def test_rows_of_300_lengths_are_cut_or_padded_to_one_shape(tmp_path):
     rows = json_lines({"text": "x" * length} for length in range(1, 301))
-    corpus = corpus_of(tmp_path, rows, "a.jsonl", seq_len=96, pack=False)
+    corpus = corpus_of(tmp_path, rows, "a.jsonl", seq_len=96, pack=False, version=1)
     lengths = []
     for batch in epoch(WindowSource(corpus.train, 1, 96)) + list(eval_batches(corpus.val, 1, 96)):
         length = np.count_nonzero(batch.targets == ord("x"))
@@ -113,7 +134,7 @@ def test_rows_of_300_lengths_are_cut_or_padded_to_one_shape(tmp_path):
 
 @pytest.mark.parametrize("length", [14, 30, 31, 32, 33])
 def test_a_text_about_as_long_as_the_context_trains(tmp_path, length):
-    corpus = corpus_of(tmp_path, "x" * length, seq_len=32)
+    corpus = corpus_of(tmp_path, letters(length), seq_len=32)
     step = WindowSource(corpus.train, 4, 32).step(0)
     [batch] = eval_batches(corpus.val, 4, 32)
     assert step.batches[0].inputs.shape == batch.inputs.shape == (4, 32)
@@ -134,13 +155,90 @@ def test_data_that_cannot_be_divided_or_scored(tmp_path):
         corpus_of(tmp_path, json_lines([{"messages": CHAT[:2]}]), "a.jsonl", mask_prompt=True)
 
 
-def test_masked_chats_score_only_replies_and_keep_the_template(tmp_path):
-    corpus = corpus_of(tmp_path, json_lines([{"messages": CHAT}] * 3), "a.jsonl", mask_prompt=True)
+def test_a_row_knows_where_it_begins():
+    for batch in epoch(WindowSource(counting(1000), 1, 16), 1):
+        assert batch.starts.tolist() == [batch.inputs[0, 0] - 1 if batch.inputs[0, 0] else 1000]
+    rows = replace(counting(20), spans=np.array([[0, 9], [9, 20]]), pack=False)
+    assert WindowSource(rows, 2, 16).step(0).batches[0].starts is None
+
+
+def test_the_head_of_a_stream():
+    stream = replace(counting(20), spans=np.array([[0, 5], [10, 15]]))
+    for count in (0, 3, 5, 6, 10, 99):
+        assert ids_of(stream.head(count)) == ids_of(stream)[:count]
+
+
+def conversations(lengths):
+    """Each reply names its row."""
+    return json_lines(
+        {"prompt": letters(length, number), "completion": f"No. {number}"}
+        for number, length in enumerate(lengths)
+    )
+
+
+def rows_of(batches):
+    """The text of each row that scores anything, up to its last target, and the scored part of it."""
+    for batch in batches:
+        for inputs, targets, weights in zip(*batch[:3], strict=True):
+            if weights.any():
+                assert inputs[0] == BOS
+                yield (
+                    BYTES.decode(targets[: weights.nonzero()[0][-1] + 1]),
+                    BYTES.decode(targets[weights > 0]),
+                )
+
+
+def test_every_reply_is_trained_and_validated_after_its_whole_conversation(tmp_path):
+    lengths = np.random.default_rng(0).lognormal(5, 1, 200).astype(int).tolist()
+    config = DataConfig([write(tmp_path / "a.jsonl", conversations(lengths))])
+    corpus = prepare_corpus(config, BYTES, 64, longest_chat=8192)
+    assert corpus.tokenizer.chat and 0 < corpus.seq_len - max(lengths) < 64
+    source = WindowSource(corpus.train, 5, corpus.seq_len, seed=1, accumulation=2)
+    steps = [source.step(index) for index in range(19)]
+    assert source.steps_per_epoch == 19
+    batches = [batch for step in steps for batch in step.batches]
+    assert sum(step.total_weight for step in steps) == sum(batch.weights.sum() for batch in batches)
+    assert len({batch.inputs.shape for batch in batches}) <= 4
+    assert sum(batch.inputs.size for batch in batches) < 2.2 * len(corpus.train)
+    expected = [
+        (f"user:\n{letters(n, row)}\nassistant:\nNo. {row}", f"No. {row}") for row, n in enumerate(lengths)
+    ]
+    assert sorted(rows_of([*batches, *eval_batches(corpus.val, 5, corpus.seq_len)])) == sorted(expected)
+    again = WindowSource(corpus.train, 10, corpus.seq_len, seed=1).step(7)
+    assert list(rows_of(again.batches)) == list(rows_of(steps[7].batches))
+
+
+def test_chats_that_are_cut_before_their_reply_are_counted_and_left_out(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    corpus = corpus_of(tmp_path, conversations([500] * 30 + [5] * 9 + [44]), "a.jsonl", seq_len=64)
+    assert (
+        "31 of the 40 chats in the training data are cut off at 64 tokens, 30 of them before" in caplog.text
+    )
+    assert (len(corpus.train.spans), len(corpus.val.spans)) == (9, 1)
+    assert all(WindowSource(corpus.train, 1, 64).step(index).total_weight for index in range(9))
+
+
+def test_a_step_with_nothing_to_score_has_no_weight():
+    prompts = TokenStream.from_tokens(~np.arange(40))
+    assert WindowSource(prompts, 2, 8).step(0).total_weight == 0
+    assert WindowSource(prompts, 2, 8, empty_weight=1.0).step(0).total_weight == 1
+
+
+def test_a_long_text_among_chats_is_trained_on_whole(tmp_path):
+    text = letters(3000, 99).upper()
+    content = conversations([20] * 40) + json_lines([{"text": text}])
+    corpus = prepare_corpus(DataConfig([write(tmp_path / "a.jsonl", content)]), BYTES, 8, longest_chat=999)
+    assert corpus.seq_len == 64
+    targets = scored_targets([*epoch(WindowSource(corpus.train, 1, 64)), *eval_batches(corpus.val, 4, 64)])
+    capitals = [token for token in targets if chr(token).isupper() and token < 256]
+    assert len(capitals) == 40 + len(text) - 2  # nothing precedes the held-out stretch, or what follows it
+
+
+def test_format_1_packs_its_chats(tmp_path):
+    corpus = corpus_of(tmp_path, json_lines([{"messages": CHAT}] * 3), "a.jsonl", mask_prompt=True, version=1)
     replies = [*b"Four.", EOS, *"It is 四, four.".encode(), EOS]
-    assert scored_targets(eval_batches(corpus.val, 2, 16)) == replies
+    assert corpus.train.pack and scored_targets(eval_batches(corpus.val, 2, 16)) == replies
     assert sorted(scored_targets(epoch(WindowSource(corpus.train, 1, 16)))) == sorted(replies * 2)
-    assert corpus.tokenizer.chat
-    assert not prepare_corpus(DataConfig(), corpus.tokenizer, 16).tokenizer.chat
 
 
 def test_a_validation_file_inside_the_training_folder_is_not_trained_on(tmp_path):

@@ -1,3 +1,4 @@
+import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -82,12 +83,25 @@ def test_the_tokenizer_saved_in_a_run_finds_the_same_entry(tokenizer, path, tmp_
     assert not tokenizes(path, load_tokenizer(tmp_path / "run"))
 
 
-@pytest.mark.parametrize("name", ["codes", "bounds", "manifest.json"])
-@pytest.mark.parametrize("damage", [os.unlink, lambda file: os.truncate(file, 8)], ids=["lost", "cut"])
+def zero_half(file):
+    content, status = file.read_bytes(), file.stat()
+    file.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize("name", ["codes", "bounds", "is_chat", "manifest.json"])
+@pytest.mark.parametrize("damage", [os.unlink, lambda file: os.truncate(file, 8), zero_half])
 def test_a_damaged_entry_is_made_again(path, cache, name, damage):
     tokenizes(path)
     damage(next(cache.rglob(name)))
-    assert read_documents(path) == [TEXT]
+    assert read_documents(path) == read_documents(path, pack=False) == [TEXT]
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setenv("MLX_TRIPLE_CACHE", str(path / "cache"))  # not even root can make this
+    assert len(prepare_corpus(DataConfig([path]), BYTES, 8).train) and not tokenizes(path)
+    assert caplog.text.count("cannot be written") == 1
 
 
 def test_an_entry_is_not_whole_until_the_end(path, cache, monkeypatch):

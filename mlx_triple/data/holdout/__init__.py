@@ -1,0 +1,1 @@
+"""Held-out text: choosing it, and keeping what was trained on out of it."""
