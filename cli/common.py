@@ -9,12 +9,24 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from mlx_triple.errors import UserError
 from mlx_triple.models.config import ARCHITECTURES, SIZES
+from mlx_triple.support.terminal import printable
 
-# Markup is off, so that paths and users' text are never read as styles.
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+class _PlainConsole(Console):
+    """Paths and users' text are never read as styles, by Rich or by the terminal."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(markup=False, emoji=False, highlight=False, **options)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
+console = _PlainConsole(stderr=True, soft_wrap=True)
 
 ARCH_HELP = f"One of: {', '.join(ARCHITECTURES)}."
 MODEL_PANEL = "Model"
@@ -66,4 +78,4 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         table.add_column(name, justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(str, row))
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    _PlainConsole().print(table)

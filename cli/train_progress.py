@@ -11,7 +11,6 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from mlx_triple import ops
-from mlx_triple.generation.streaming import printable
 from mlx_triple.training.events import Observer, Start
 
 from .common import console
@@ -21,7 +20,7 @@ LOSSES_AVERAGED = 10
 
 
 def show_sample(title: str, text: str) -> None:
-    console.print(f"\n{title}\n{printable(text)}\n")
+    console.print(f"\n{title}\n{text}\n")
 
 
 class TrainingDisplay(Observer):
@@ -70,7 +69,7 @@ class TrainingDisplay(Observer):
             f"Model  {start.settings.model.arch}, {start.parameters:,} parameters\n"
             f"Data   {start.train_tokens:,} training and {start.val_tokens:,} validation tokens{text}\n"
             f"Steps  {recipe.iters:,}{batch}, {recipe.optimizer} at {recipe.learning_rate:g}{processes}\n"
-            f"Run    {printable(str(start.out))}{resumed}"
+            f"Run    {start.out}{resumed}"
         )
         self._show(start.step, recipe.iters, "compiling the first step")
 

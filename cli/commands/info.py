@@ -23,7 +23,9 @@ from ..common import (
 
 
 def info(
-    run: Annotated[Path | None, typer.Argument(help="A run folder; leave it out for a preset.")] = None,
+    run: Annotated[
+        Path | None, typer.Argument(help="A run folder or Hub id; leave it out for a preset.")
+    ] = None,
     seq_len: Annotated[
         int | None, typer.Option(help="Length for the cache and FLOPs.", show_default="the training length")
     ] = None,
@@ -40,7 +42,6 @@ def info(
     json: JsonFlag = False,
 ) -> None:
     """Print the shape, parameters, cache bytes and forward FLOPs of a run or a preset."""
-    from mlx_triple.generation.streaming import printable
     from mlx_triple.measuring.info import describe_preset, describe_run
 
     shape = {
@@ -64,7 +65,7 @@ def info(
     length, growth, bits = facts["seq_len"], facts["cache_bytes_per_token"], facts.get("quantization_bits")
     has_state = facts["mixer"] in ("dense", "slot") or facts["side_layer"]
     rows = [
-        ("architecture", printable(facts["arch"])),
+        ("architecture", facts["arch"]),
         ("width", facts["d_model"]),
         ("layers", facts["layers"]),
         ("heads", facts["heads"]),

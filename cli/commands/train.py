@@ -57,9 +57,13 @@ def _show_stop(summary: "Summary", as_json: bool) -> None:
     console.print(f"  mlx-triple train --out {_quoted(summary.out)} --resume")
 
 
+def _scores(bits: float | None, loss: float | None) -> str:
+    return f"loss {loss:.3f}" if bits is None else f"{bits:.3f} bits/byte, loss {loss:.3f}"
+
+
 def _show_result(summary: "Summary", start: "Start", as_json: bool) -> None:
     from mlx_triple import runs
-    from mlx_triple.training.folder import BEST
+    from mlx_triple.training.best import BEST
     from mlx_triple.training.validation import sample
 
     from ..train_progress import show_sample
@@ -67,10 +71,18 @@ def _show_result(summary: "Summary", start: "Start", as_json: bool) -> None:
     speed = (
         f"{summary.seconds:,.0f} s, {summary.tokens_per_second or 0:,.0f} tokens/s, {summary.backend} backend"
     )
-    bits = "" if summary.val_bits_per_byte is None else f"{summary.val_bits_per_byte:.3f} bits/byte, "
-    console.print(f"Finished step {summary.step:,} ({speed}).\nValidation: {bits}loss {summary.val_loss:.3f}")
+    console.print(f"Finished step {summary.step:,} ({speed}).")
     if summary.best_step not in (None, summary.step):
-        console.print(f"Step {summary.best_step:,} scored better, and is kept in {Path(summary.out) / BEST}")
+        is_the_run = runs.read_config(summary.out)["format_version"] > 1
+        kept = "is the run's model" if is_the_run else f"is kept in {Path(summary.out) / BEST}"
+        console.print(f"Step {summary.best_step:,} scored best, and {kept}.")
+    windows = _scores(summary.val_bits_per_byte, summary.val_loss)
+    console.print(f"Validation: {windows}, in windows of {start.settings.recipe.seq_len:,} tokens")
+    if summary.val_loss_with_context is not None:
+        streamed = _scores(summary.val_bits_per_byte_with_context, summary.val_loss_with_context)
+        console.print(
+            f"With context: {streamed}, on {summary.val_tokens_with_context:,} tokens as one stream"
+        )
     if as_json:
         emit_json(dataclasses.asdict(summary))
         return

@@ -14,6 +14,9 @@ from ..models.cost import count_parameters, forward_flops
 from ..models.triple import LanguageModel
 from ..training.recipe import Recipe, make_recipe
 
+# A preset's weights are never computed, so memory sets no limit; but each layer is built, with 32-bit shapes.
+MAX_LAYERS, MAX_WIDTH = 1000, 1 << 24
+
 
 def trained_length(run: str | Path) -> int:
     """The length that a run trained at, or a default that fits it if the folder does not say."""
@@ -33,7 +36,18 @@ def describe_preset(
 ) -> dict[str, Any]:
     """The figures of the model that `train` makes from these settings. Its weights are never computed."""
     length = make_recipe(arch, size).seq_len if seq_len is None else seq_len
-    model = make_model(make_config(arch, size, **{"max_positions": max(length, 1), **overrides}))
+    config = make_config(arch, size, **{"max_positions": max(length, 1), **overrides})
+    widest = max(
+        config.vocab_size, config.d_model, config.heads * config.state_dim, config.max_positions or 0
+    )
+    if config.layers > MAX_LAYERS:
+        raise UserError(f"info describes at most {MAX_LAYERS:,} layers, not {config.layers:,}")
+    if widest > MAX_WIDTH:
+        raise UserError(
+            f"info describes a vocabulary, width, state or position table of at most {MAX_WIDTH:,}, "
+            f"not {widest:,}"
+        )
+    model = make_model(config)
     model.eval()
     return describe(model, length)
 

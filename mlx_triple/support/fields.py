@@ -9,6 +9,8 @@ from typing import Any, Literal
 from ..errors import UserError
 
 _hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
+# Far past any real setting, and small enough that arithmetic on settings cannot overflow.
+LARGEST = 10**15
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -30,8 +32,10 @@ def check_fields(settings: Any, may_be_zero: Collection[str] = (), signed: Colle
         if not fits or isinstance(value, bool) != (hint is bool):
             raise UserError(f"{name} must be {_KINDS[hint]}, not {value!r}")
         if hint in (int, float):
-            if not math.isfinite(value):
+            if isinstance(value, float) and not math.isfinite(value):
                 raise UserError(f"{name} must be finite, not {value}")
+            if abs(value) > LARGEST:
+                raise UserError(f"{name} must be at most {LARGEST:.0e}")
             if name not in signed and (value < 0 or (value == 0 and name not in may_be_zero)):
                 raise UserError(
                     f"{name} must be {'0 or more' if name in may_be_zero else 'above 0'}, not {value}"

@@ -3,7 +3,9 @@
 import json
 import tomllib
 import typing
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,28 @@ import yaml
 from ..errors import UserError
 from .settings import SECTION_OF, SECTIONS, check_names
 
-PARSERS: dict[str, Any] = {
-    ".yaml": yaml.safe_load,
-    ".yml": yaml.safe_load,
+
+def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    """YAML and JSON would keep the last value of a repeated key without a word."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if (name := str(key).replace("-", "_")) in values:
+            raise ValueError(f"{name} is set twice")
+        values[name] = value
+    return values
+
+
+class _YamlLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _unique((key.value, None) for key, _ in node.value)
+        return super().construct_mapping(node, deep)
+
+
+PARSERS: dict[str, Callable[[str], Any]] = {
+    ".yaml": partial(yaml.load, Loader=_YamlLoader),
+    ".yml": partial(yaml.load, Loader=_YamlLoader),
     ".toml": tomllib.loads,
-    ".json": json.loads,
+    ".json": partial(json.loads, object_pairs_hook=_unique),
 }
 
 
@@ -29,19 +48,19 @@ def read_config_file(path: str | Path) -> dict[str, Any]:
         raise UserError(f"the name of the config file {path} must end in {', '.join(PARSERS)}")
     try:
         values = PARSERS[path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
-    except (ValueError, yaml.YAMLError) as error:
-        raise UserError(f"cannot read the config file {path}: {' '.join(str(error).split())}") from None
-    if not isinstance(values, dict | None):
-        raise UserError(f"the config file {path} must map names of settings to values")
-    names = [str(name).replace("-", "_") for name in values or {}]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise UserError(f"{twice[0]} is set twice in {path}")
-    values = dict(zip(names, (values or {}).values(), strict=True))
+        if not isinstance(values, dict | None):
+            raise ValueError("it must map names of settings to values")
+        values = _unique((values or {}).items())
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        cause = (
+            "it is nested too deeply" if isinstance(error, RecursionError) else " ".join(str(error).split())
+        )
+        raise UserError(f"cannot read the config file {path}: {cause}") from None
     check_names({name: None for name in values if name != "out"}, f" in {path}")
-    return {name: value if name == "out" else _as_meant(name, value, path) for name, value in values.items()}
+    return {name: value if name == "out" else _as_meant(name, value) for name, value in values.items()}
 
 
-def _as_meant(name: str, value: Any, path: Path) -> Any:
+def _as_meant(name: str, value: Any) -> Any:
     """Undo two surprises of YAML, to which `3e-4` is text and `off` is false."""
     hint = typing.get_type_hints(SECTIONS[SECTION_OF[name]])[name]
     kinds = (hint, *typing.get_args(hint))

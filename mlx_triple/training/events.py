@@ -69,8 +69,11 @@ class Summary:
     parameters: int
     backend: str
     train_loss: float | None  # the mean since the row of metrics.jsonl before the last
-    val_loss: float | None  # on all the validation data
+    val_loss: float | None  # of the run's model, on all the validation data, in windows from empty state
     val_bits_per_byte: float | None
+    val_loss_with_context: float | None  # on the next field's count of its first tokens, as one stream
+    val_tokens_with_context: int | None
+    val_bits_per_byte_with_context: float | None
     best_step: int | None
     tokens: int
     seconds: float  # of training steps, without validation and saving

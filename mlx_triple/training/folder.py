@@ -1,16 +1,17 @@
-"""A run folder: its lock, its checkpoint and its best model. docs/training.md gives the format.
+"""A run folder: its lock, its settings and its checkpoint. docs/training.md gives the format.
 
-A checkpoint is `model.safetensors` and the optimizer file of the step that it names. The optimizer file
-is written first, under a name of its own, so renaming the weights into place commits both.
+A checkpoint is one optimizer file, which holds the latest weights too, and `model.safetensors` is the best
+model. In format 1 that file holds the latest weights instead, and names the optimizer file that is theirs.
 """
 
 import dataclasses
 import itertools
 import os
-import shutil
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,9 +21,7 @@ from mlx.utils import tree_flatten, tree_map_with_path
 
 from .. import runs
 from ..data.corpus import Corpus
-from ..data.tokenizer import Tokenizer
 from ..errors import UserError
-from ..models.triple import LanguageModel
 from ..support import storage
 from .events import Totals
 from .loop import Trainer
@@ -31,9 +30,8 @@ from .settings import Settings
 
 SETTINGS = "settings.json"
 LOCK = ".lock"
-BEST = "best"
 PLOT = "loss.png"
-DEFAULT_PARENT = Path("runs")
+LATEST = "weights."  # before the names of the weights in an optimizer file
 
 
 class SaveError(UserError):
@@ -71,12 +69,17 @@ class RunFolder:
         self.path = path
         self.saved_step: int | None = None
 
+    @cached_property
+    def version(self) -> int:
+        """A run keeps the format that it began in."""
+        return runs.read_config(self.path)["format_version"] if self.has_begun else runs.FORMAT_VERSION
+
     @classmethod
     def fresh(cls, arch: str) -> "RunFolder":
         """Make a folder under runs/ that no other process has."""
         stem = f"{arch}-{time.strftime('%Y%m%d-%H%M%S')}"
         for attempt in itertools.count(1):
-            path = DEFAULT_PARENT / (stem if attempt == 1 else f"{stem}-{attempt}")
+            path = runs.DEFAULT_PARENT / (stem if attempt == 1 else f"{stem}-{attempt}")
             with suppress(FileExistsError):
                 path.mkdir(parents=True)
                 break
@@ -93,7 +96,7 @@ class RunFolder:
 
     def check_resumable(self) -> None:
         if self.has_begun or not (self.path / SETTINGS).exists():
-            runs.model_config(self.path)
+            runs.model_config(self.path.absolute())
         if not (self.path / SETTINGS).exists():
             raise UserError(
                 f"{self.path} holds a model but no training state ({SETTINGS} is missing), so it cannot be "
@@ -141,53 +144,72 @@ class RunFolder:
             "train_tokens": len(corpus.train),
             "totals": dataclasses.asdict(totals),
         }
-        state = dict(tree_flatten(trainer.optimizer.state))
-        try:
+        state, weights = dict(tree_flatten(trainer.optimizer.state)), runs.weights_of(trainer.model)
+        if self.version > 1:
+            state |= {LATEST + name: array for name, array in weights.items()}
+        with self.saving(trainer.step):
             if (self.path / METRICS).exists():
                 storage.sync(self.path / METRICS)
             storage.write_arrays(self._optimizer_path(trainer.step), state, notes)
-            runs.save_weights(self.path, trainer.model, step=trainer.step)
+            if self.version == 1:
+                storage.write_arrays(self.path / runs.WEIGHTS, weights, {"step": trainer.step})
+        self._keep_only(trainer.step)
+
+    @contextmanager
+    def saving(self, step: int) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise SaveError(
-                f"could not save step {trainer.step} in {self.path}: {error.strerror or error}."
+                f"could not save step {step} in {self.path}: {error.strerror or error}."
             ) from None
-        self._keep_only(trainer.step)
+
+    def _saved_steps(self) -> list[int]:
+        names = (re.fullmatch(r"optimizer-(\d{8,})\.safetensors", path.name) for path in self.path.iterdir())
+        return [int(name[1]) for name in names if name]
 
     def _keep_only(self, step: int) -> None:
         """Note the step on the disk, and delete what earlier and interrupted saves left."""
         self.saved_step = step
-        for path in (*self.path.glob("optimizer-*.safetensors"), *self.path.glob(".*.safetensors.partial")):
-            if path != self._optimizer_path(step):
-                path.unlink()
+        others = [self._optimizer_path(other) for other in self._saved_steps() if other != step]
+        for path in (*others, *self.path.glob(".*.safetensors.partial")):
+            path.unlink()
 
     def read_checkpoint(self) -> Checkpoint:
-        weights, header = storage.read_arrays(self.path / runs.WEIGHTS)
-        if "step" not in header:
+        if self.version == 1:
+            weights, header = read_trained(self.path)
+            step = header["step"]
+        elif saves := self._saved_steps():
+            step = max(saves)
+        else:
             raise UserError(
-                f"{self.path / runs.WEIGHTS} was not written by train, so it has no optimizer state. "
-                "--init-from starts a new run from it."
+                f"{self.path} cannot be resumed: its optimizer-STEP.safetensors is missing. "
+                "--init-from starts a new run from its weights."
             )
-        path = self._optimizer_path(header["step"])
+        path = self._optimizer_path(step)
         state, notes = storage.read_arrays(path)
+        if self.version > 1:
+            weights = {
+                name.removeprefix(LATEST): state.pop(name) for name in [*state] if name.startswith(LATEST)
+            }
         try:
             progress = notes["fingerprints"], notes["train_tokens"], Totals(**notes["totals"])
         except (KeyError, TypeError):
             raise UserError(f"{path} is damaged: its metadata is missing") from None
-        self._keep_only(header["step"])
-        return Checkpoint(self.path, header["step"], weights, state, *progress)
+        self._keep_only(step)
+        return Checkpoint(self.path, step, weights, state, *progress)
 
-    def read_best(self) -> dict[str, Any]:
-        """The `step` and `val_loss` of the best model, or nothing if there is none."""
-        path = self.path / BEST / runs.WEIGHTS
-        return storage.read_arrays(path)[1] if path.exists() else {}
 
-    def save_best(self, model: LanguageModel, tokenizer: Tokenizer, seq_len: int, **notes: Any) -> None:
-        best = self.path / BEST
-        if best.exists():
-            runs.save_weights(best, model, **notes)
-            return
-        partial = storage.partial_path(best)
-        shutil.rmtree(partial, ignore_errors=True)
-        runs.describe_model(partial, model.config, tokenizer, seq_len)
-        runs.save_weights(partial, model, **notes)
-        partial.rename(best)
+class ForeignWeights(UserError):
+    """A run's weights were replaced with ones that `train` did not write, and must not overwrite."""
+
+
+def read_trained(folder: Path) -> tuple[dict[str, mx.array], dict[str, Any]]:
+    """A folder's weights, and their `step` and any `val_loss`."""
+    weights, notes = storage.read_arrays(folder / runs.WEIGHTS)
+    if "step" not in notes:
+        raise ForeignWeights(
+            f"{folder / runs.WEIGHTS} was not written by train, so it has no optimizer state. "
+            "--init-from starts a new run from it."
+        )
+    return weights, notes

@@ -12,7 +12,7 @@ from ..errors import UserError
 from ..models.cost import count_parameters
 from .config_file import read_config_file
 from .events import Interrupted, Observer, Start, Summary
-from .folder import DEFAULT_PARENT, RunFolder, SaveError, check_writable
+from .folder import RunFolder, SaveError, check_writable
 from .loop import DivergenceError, StepResult, Trainer
 from .process import Peers, StopRequest, stay_awake
 from .recorder import Recorder
@@ -55,7 +55,7 @@ def train(
             if folder:
                 folder.check_unused()
             elif peers.leads:
-                check_writable(DEFAULT_PARENT)
+                check_writable(runs.DEFAULT_PARENT)
         resumed = folder if resume and folder and folder.has_begun else None
         setup = set_up(resolved, resumed, peers, observer)
 
@@ -151,9 +151,8 @@ def _results(recorder: Recorder) -> dict[str, Any]:
         "parameters": count_parameters(trainer.model),
         "backend": ops.backend(),
         "train_loss": current.get("train_loss", totals.loss),
-        "val_loss": current.get("full_val_loss"),
-        "val_bits_per_byte": current.get("full_val_bits_per_byte"),
-        "best_step": recorder.best.get("step"),
+        **{name: current.get(f"full_{name}") for name in Summary.__annotations__ if name.startswith("val_")},
+        "best_step": recorder.best.notes.get("step"),
         "tokens": totals.tokens,
         "seconds": totals.seconds,
         "tokens_per_second": totals.tokens_per_second or None,

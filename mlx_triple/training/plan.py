@@ -11,6 +11,7 @@ from ..data.corpus import Corpus
 from ..data.stream import TokenStream
 from ..errors import UserError
 from ..models.config import ModelConfig
+from ..support.fields import LARGEST
 from ..trie.config import TrieConfig
 from ..trie.corpus_trie import CorpusTrie, check_size
 from ..trie.objective import TrieSource
@@ -31,7 +32,9 @@ def plan_steps(settings: Settings, corpus: Corpus) -> tuple[BatchSource, Setting
     accumulation = options.grad_accumulation_steps
     windows = WindowSource(corpus.train, recipe.batch_size, recipe.seq_len, options.seed, accumulation)
     if options.epochs is not None:
-        recipe = replace(recipe, iters=math.ceil(options.epochs * windows.steps_per_epoch))
+        if (steps := math.ceil(options.epochs * windows.steps_per_epoch)) > LARGEST:
+            raise UserError(f"--epochs {options.epochs:g} is more than {LARGEST:.0e} steps")
+        recipe = replace(recipe, iters=steps)
     source, recipe = make_source(settings.trie, corpus.train, settings.model, recipe, options.seed, windows)
     if recipe.warmup is None:
         recipe = replace(recipe, warmup=round(DEFAULT_WARMUP_SHARE * recipe.iters))

@@ -10,6 +10,8 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from ..errors import UserError
+from ..evaluation import Metrics
+from .best import BestModel
 from .events import Observer
 from .folder import PLOT, RunFolder
 from .loop import DivergenceError, StepResult
@@ -30,13 +32,16 @@ class Recorder:
         settings, self.corpus, trainer, totals, self.prompt = setup
         self.folder, self.trainer, self.totals = folder, trainer, totals
         self.observer, self.stop = observer, stop
-        self.recipe, self.options = settings.recipe, settings.options
-        self.validator = Validator(trainer, self.corpus.val, self.options.val_batches, observer, stop)
+        self.options = settings.options
+        self.validator = Validator(trainer, self.corpus, self.options, observer, stop)
         self.first_step = trainer.step
-        self.best = folder.read_best()
+        self.best = BestModel(folder, trainer, self.corpus.tokenizer)
         self._saved_at = self._plotted_at = time.monotonic()
         # With step 0 on the disk, the folder can be resumed whenever it is killed from here on.
-        self.save()
+        if folder.saved_step is None:
+            self.save()
+        else:
+            self.best.follow_checkpoint()
         self.log = MetricsLog(folder.path, trainer.step)
         if self.log.last["step"] == trainer.step:
             totals.start_row()
@@ -47,7 +52,7 @@ class Recorder:
     def after_step(self, result: StepResult) -> None:
         self.totals.add(result, warm=result.step > self.first_step + 1)
         overdue = 0 < 60 * self.options.save_minutes <= time.monotonic() - self._saved_at
-        if overdue or self._due(self.options.save_every) or result.step == self.recipe.iters:
+        if overdue or self._due(self.options.save_every) or result.step == self.trainer.recipe.iters:
             self.save()
         self.observer.stepped(result.step, result.loss, self.totals.tokens_per_second)
         self.report()
@@ -61,18 +66,20 @@ class Recorder:
             return
         arrays = dict(tree_flatten([self.trainer.model.parameters(), self.trainer.optimizer.state]))
         if not mx.stack([mx.isfinite(array).all() for array in arrays.values()]).all():
-            raise DivergenceError("a weight", self.trainer.step, self.recipe)
+            raise DivergenceError("a weight", self.trainer.step, self.trainer.recipe)
         if self.trainer.step:
             self.validator.check_finite()
         self.folder.save(self.trainer, self.corpus, self.totals)
+        self.best.follow_checkpoint()
         self._saved_at = time.monotonic()
 
     def report(self) -> None:
         """Write this step's row if one is due and missing. After a kill, that may be the saved step's."""
         step, last = self.trainer.step, self.log.last
-        final = step == self.recipe.iters
+        final = step == self.trainer.recipe.iters
         validate = final or self._due(self.options.steps_per_eval)
-        written = last["step"] == step and (not final or "full_val_loss" in last)
+        scored = "full_val_loss" in last and last.get("best_step", step) == self.best.step_of_run
+        written = last["step"] == step and (not final or scored)
         if written or not (validate or self._due(self.options.steps_per_report)):
             return
         row = dict(last) if last["step"] == step else self._training_row()
@@ -105,7 +112,7 @@ class Recorder:
         return {
             "step": step,
             "train_loss": totals.loss,
-            "learning_rate": self.recipe.learning_rate * self.recipe.rate_factor(step - 1),
+            "learning_rate": self.trainer.recipe.learning_rate * self.trainer.recipe.rate_factor(step - 1),
             "grad_norm": totals.grad_norm,
             "tokens": totals.tokens,
             "seconds": round(totals.seconds, 3),
@@ -116,12 +123,21 @@ class Recorder:
         row: dict[str, Any] = {}
         if part := self.validator.score_sample():
             row |= {"val_loss": part.loss, "val_bits_per_byte": part.bits_per_byte}
-            if part.loss < self.best.get("val_loss", math.inf):
-                self.best = {"step": self.trainer.step, "val_loss": part.loss}
-                self.folder.save_best(
-                    self.trainer.model, self.corpus.tokenizer, self.recipe.seq_len, **self.best
-                )
-        if final:
-            whole = self.validator.score_all(part)
-            row |= {"full_val_loss": whole.loss, "full_val_bits_per_byte": whole.bits_per_byte}
-        return row
+            if self.best.is_beaten_by(part.loss):
+                # The checkpoint is never older than the best model, which a resumed run could not repeat.
+                self.save()
+                self.best.replace(part.loss)
+        return row | self._final_scores(part) if final else row
+
+    def _final_scores(self, part: Metrics | None) -> Row:
+        """The scores of the model that the folder gives, which need not be the last step's."""
+        model = self.best.model_of_run()
+        whole = self.validator.score_all(model, part if model is self.trainer.model else None)
+        row: Row = {"full_val_loss": whole.loss, "full_val_bits_per_byte": whole.bits_per_byte}
+        if streamed := self.validator.score_with_context(model):
+            row |= {
+                "full_val_loss_with_context": streamed.loss,
+                "full_val_bits_per_byte_with_context": streamed.bits_per_byte,
+                "full_val_tokens_with_context": streamed.tokens,
+            }
+        return row | {"best_step": self.best.step_of_run} if self.best.is_the_run else row

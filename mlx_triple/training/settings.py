@@ -36,6 +36,7 @@ class RunOptions:
     steps_per_report: int = 10
     steps_per_eval: int | None = None
     val_batches: int = 25
+    final_val_batches: int | None = None
     sample_every: int = 0
     sample_prompt: str | None = None
     sample_tokens: int = 200

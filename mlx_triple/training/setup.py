@@ -39,10 +39,11 @@ def settings_of_new_run(given: Mapping[str, Any]) -> Settings:
         raise UserError(
             f"{source} is quantized, so --init-from cannot train its weights: name the original run"
         )
-    settings = new_settings({"tokenizer": source, **given}, runs.model_config(source))
+    folder = str(runs.locate(source).absolute())
+    settings = new_settings({"tokenizer": folder, **given}, runs.model_config(source))
     if (
         "tokenizer" in given
-        and load_tokenizer(given["tokenizer"]).fingerprint != load_tokenizer(source).fingerprint
+        and load_tokenizer(given["tokenizer"]).fingerprint != load_tokenizer(folder).fingerprint
     ):
         raise UserError(f"--tokenizer {given['tokenizer']} is not the tokenizer of {source}: leave it out")
     return settings

@@ -5,18 +5,23 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from .. import generation
 from ..data.batches import Batch, eval_batches
 from ..data.corpus import Corpus
 from ..data.stream import TokenStream
 from ..data.tokenizer import Tokenizer
 from ..evaluation import Metrics, evaluate
+from ..evaluation_text import evaluate_text
 from ..models.triple import LanguageModel
 from .events import Observer
 from .loop import DivergenceError, Trainer
 from .process import StopRequest
 from .settings import RunOptions, Settings
 
+# The most that is scored with context, which is also the default reach of the phrase lookup.
+STREAM_TOKENS = 65_536
 CHAT_PROMPT = "Hello"
 PROMPT_CHARACTERS = 24
 TOKENS_SEARCHED = 512
@@ -29,36 +34,59 @@ class CutShort(Exception):
 @dataclass
 class Validator:
     trainer: Trainer
-    text: TokenStream
-    limit: int  # batches in the sample
+    corpus: Corpus
+    options: RunOptions
     observer: Observer
     stop: StopRequest
 
     def check_finite(self) -> None:
-        window = next(eval_batches(self.text, 1, self.trainer.recipe.seq_len))
-        self._evaluate(iter([window._replace(weights=window.weights + 1)]))
+        window = next(eval_batches(self.corpus.val, 1, self.trainer.recipe.seq_len))
+        self._evaluate(self.trainer.model, iter([window._replace(weights=window.weights + 1)]))
 
     def score_sample(self) -> Metrics | None:
         """The same windows every time, so that scores compare. None if they hold only masked prompts."""
-        scores = any(batch.weights.any() for batch in self._batches(self.limit))
-        return self._evaluate(self._batches(self.limit)) if scores else None
+        limit = self.options.val_batches
+        scores = any(batch.weights.any() for batch in self._batches(limit))
+        return self._evaluate(self.trainer.model, self._batches(limit)) if scores else None
 
-    def score_all(self, sampled: Metrics | None) -> Metrics:
-        more = any(itertools.islice(self._batches(None), self.limit, None))
-        return sampled if sampled and not more else self._evaluate(self._batches(None))
+    def score_all(self, model: LanguageModel, sampled: Metrics | None) -> Metrics:
+        """`sampled` is the model's score on the sample, which may have been all there is."""
+        more = any(itertools.islice(self._batches(None), self.options.val_batches, None))
+        if sampled and not more:
+            return sampled
+        return self._evaluate(model, self._shown(self._batches(self.options.final_val_batches)))
+
+    def score_with_context(self, model: LanguageModel) -> Metrics | None:
+        """The start of the text as one stream, unless its rows stand alone or the model has a limit."""
+        text, recipe = self.corpus.val, self.trainer.recipe
+        if model.config.attends or model.config.max_positions or self.corpus.tokenizer.chat or not text.pack:
+            return None
+        windows = (self.options.final_val_batches or STREAM_TOKENS) * recipe.batch_size
+        ids, scored = text.read(0, min(STREAM_TOKENS, windows * recipe.seq_len) + 1)
+        if not scored[1:].any():
+            return None
+        start = TokenStream.from_tokens(np.where(scored, ids, ~ids), text.byte_lengths)
+        return evaluate_text(model, start, None, lambda *_: self._heed_signal()).metrics
+
+    def _heed_signal(self) -> None:
+        if self.stop.signal:
+            raise CutShort
 
     def _batches(self, limit: int | None) -> Iterator[Batch]:
-        tokens, recipe = 0, self.trainer.recipe
-        for batch in eval_batches(self.text, recipe.batch_size, recipe.seq_len, limit):
-            if self.stop.signal:
-                raise CutShort
-            if limit is None:
-                self.observer.validating(tokens)
+        recipe = self.trainer.recipe
+        for batch in eval_batches(self.corpus.val, recipe.batch_size, recipe.seq_len, limit):
+            self._heed_signal()
+            yield batch
+
+    def _shown(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        tokens = 0
+        for batch in batches:
+            self.observer.validating(tokens)
             tokens += int(batch.weights.sum())
             yield batch
 
-    def _evaluate(self, batches: Iterator[Batch]) -> Metrics:
-        metrics = evaluate(self.trainer.model, batches, self.text.byte_lengths)
+    def _evaluate(self, model: LanguageModel, batches: Iterator[Batch]) -> Metrics:
+        metrics = evaluate(model, batches, self.corpus.val.byte_lengths)
         if not math.isfinite(metrics.loss):
             raise DivergenceError("the validation loss", self.trainer.step, self.trainer.recipe)
         return metrics

@@ -1,6 +1,7 @@
 """One tiny model and one batch shape for all these tests, because each new graph costs compiler calls."""
 
 import json
+import signal
 from pathlib import Path
 
 import mlx.core as mx
@@ -10,6 +11,7 @@ from mlx.utils import tree_flatten
 import mlx_triple
 from mlx_triple.training.batch import Batch, Step
 from mlx_triple.training.events import Observer
+from mlx_triple.training.folder import RunFolder
 from mlx_triple.training.loop import Trainer
 from mlx_triple.training.optimizers import UPDATE_RMS
 from mlx_triple.training.recipe import Recipe
@@ -85,10 +87,19 @@ def weights(folder):
     return flat(mlx_triple.load(folder)[0].parameters())
 
 
+def latest_weights(folder):
+    return flat(RunFolder(Path(folder)).read_checkpoint().weights)
+
+
+def saved_step(folder):
+    return max(int(path.stem.removeprefix("optimizer-")) for path in Path(folder).glob("optimizer-*"))
+
+
 def assert_same_weights(folder, other):
     """Equal on a CPU. A GPU sums in any order, so it may differ by a twentieth of one update."""
-    difference = weights(folder).astype(np.float64) - weights(other)
-    assert np.sqrt(np.mean(difference**2)) <= (0 if ON_CPU else UPDATE_RMS * RATE / 20)
+    for read in (weights, latest_weights):
+        difference = read(folder).astype(np.float64) - read(other)
+        assert np.sqrt(np.mean(difference**2)) <= (0 if ON_CPU else UPDATE_RMS * RATE / 20)
 
 
 def untimed_rows(folder):
@@ -115,3 +126,7 @@ class AtStep(Observer):
     def stepped(self, step, loss, tokens_per_second):
         if step == self.step:
             self.action()
+
+
+def stop_at(step, number=signal.SIGTERM):
+    return AtStep(step, lambda: signal.raise_signal(number))

@@ -18,7 +18,7 @@ from mlx_triple.support import storage
 from mlx_triple.training import recorder
 from mlx_triple.training.events import Observer
 from mlx_triple.training.job import train
-from tests.training.support import TINY, AtStep, assert_same_weights, untimed_rows, weights
+from tests.training.support import TINY, AtStep, assert_same_weights, latest_weights, untimed_rows, weights
 
 KILLS = 50
 SETTINGS = {
@@ -95,6 +95,7 @@ def test_runs_killed_at_random_moments_end_as_an_unbroken_one(in_child, tmp_path
                 assert not (model / "model.safetensors").exists() or np.isfinite(weights(model)).all()
         for name in (".", "best"):
             assert weights(folder / name).tobytes() == weights(unbroken / name).tobytes()
+        assert latest_weights(folder).tobytes() == latest_weights(unbroken).tobytes()
         assert untimed_rows(folder) == untimed_rows(unbroken)
         assert {path.name for path in folder.iterdir()} == {path.name for path in unbroken.iterdir()}
         if kills == KILLS:

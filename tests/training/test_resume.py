@@ -16,6 +16,7 @@ import pytest
 from mlx_triple import UserError, runs
 from mlx_triple.training import process, recipe, recorder
 from mlx_triple.training.events import Interrupted, Observer
+from mlx_triple.training.folder import read_trained
 from mlx_triple.training.job import train
 from tests.training.support import (
     TEXT,
@@ -25,19 +26,13 @@ from tests.training.support import (
     contents,
     flags,
     refusal,
+    saved_step,
+    stop_at,
     untimed_rows,
     weights,
 )
 
 pytestmark = pytest.mark.usefixtures("no_plots")
-
-
-def stop_at(step, number=signal.SIGTERM):
-    return AtStep(step, lambda: signal.raise_signal(number))
-
-
-def saved_step(folder):
-    return json.loads(mx.load(str(folder / runs.WEIGHTS), return_metadata=True)[1]["notes"])["step"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
@@ -189,8 +184,8 @@ def test_a_torn_or_early_row_is_dropped(run):
     assert [row["step"] for row in untimed_rows(run)] == [2, 3, 4, 6, 8]
 
 
-@pytest.mark.parametrize("failing_file", [0, 1])
-def test_a_full_disk_leaves_the_earlier_checkpoint(run, finished, monkeypatch, failing_file):
+@pytest.mark.parametrize("failing_file, kept", [(0, 6), (1, 7), (2, 7)])
+def test_a_full_disk_leaves_a_whole_checkpoint(run, finished, monkeypatch, failing_file, kept):
     calls, save = itertools.count(), mx.save_safetensors
 
     def save_or_fail(file, *args):
@@ -200,10 +195,11 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(run, finished, monkeypatch, f
         save(file, *args)
 
     monkeypatch.setattr(mx, "save_safetensors", save_or_fail)
-    with pytest.raises(UserError, match=r"No space left.*checkpoint of step 6"):
+    with pytest.raises(UserError, match=f"No space left.*checkpoint of step {kept}"):
         train(run, resume=True, iters=7)
     assert np.array_equal(weights(run), weights(finished))
-    assert train(run, resume=True).resumed_from == 6
+    assert train(run, resume=True).resumed_from == kept
+    assert read_trained(run)[1]["step"] == 7
 
 
 @pytest.mark.parametrize("save_every", [0, 1])
@@ -212,20 +208,6 @@ def test_a_huge_learning_rate_stops_the_run_and_leaves_a_sound_checkpoint(cli, s
     assert "not finite" in message and "learning rate" in message and "keeps its checkpoint" in message
     model, _ = runs.load("run")
     assert mx.isfinite(model(mx.array([[1, 2, 3]]))).all()
-
-
-def test_the_best_model_is_kept_when_validation_worsens(cli, tmp_path):
-    (tmp_path / "other.txt").write_text("0123456789+*/<=>@#$%&()[]^_{|}~")
-    train("run", iters=30, steps_per_eval=2, val_data="other.txt", **TINY)
-    summary = train("run", resume=True, iters=34)
-    best = min(
-        (row for row in untimed_rows(tmp_path / "run") if "val_loss" in row), key=lambda row: row["val_loss"]
-    )
-    assert summary.best_step == best["step"] < 30
-    assert cli("eval", "run/best", "--data=other.txt", "--json").json["loss"] == pytest.approx(
-        best["val_loss"], rel=1e-5
-    )
-    assert "--init-from" in refusal(cli("train", "--out=run/best", "--resume"))
 
 
 def test_a_mac_is_kept_awake_for_as_long_as_the_run_lasts(tmp_path, monkeypatch):

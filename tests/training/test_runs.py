@@ -34,15 +34,14 @@ def test_a_model_saved_by_hand_comes_back(finished, tmp_path):
 @pytest.mark.parametrize(
     "damage, cause",
     [
-        (lambda run: edit_json(run / "config.json", format_version=2), "newer"),
+        (lambda run: edit_json(run / "config.json", format_version=runs.FORMAT_VERSION + 1), "newer"),
         (lambda run: edit_json(run / "config.json", format_version=None), "damaged"),
         (lambda run: edit_json(run / "config.json", model_type="llama"), "not an mlx-triple run"),
         (lambda run: edit_json(run / "config.json", heads="two"), "config.json is damaged"),
         (lambda run: (run / "config.json").write_text("{"), "config.json is damaged"),
         (lambda run: (run / "config.json").write_text("[]"), "config.json is damaged"),
         (lambda run: (run / "config.json").unlink(), "no config.json"),
-        (lambda run: (run / "model.safetensors").unlink(), "model.safetensors is missing"),
-        (lambda run: (run / "model.safetensors").write_bytes(b""), "model.safetensors is damaged"),
+        (lambda run: (run / "config.json").write_text("[" * 100_000), "config.json is damaged"),
         (lambda run: (run / "tokenizer.json").write_text("{"), "tokenizer.json"),
     ],
 )
@@ -79,12 +78,31 @@ def test_any_cut_or_changed_byte_of_a_checkpoint_is_noticed(run, name):
         ):
             (run / name).write_bytes(damaged)
             with pytest.raises(UserError, match=f"{name} is damaged"):
-                train(run, resume=True)
+                mlx_triple.load(run) if name == runs.WEIGHTS else train(run, resume=True)
 
 
 @pytest.mark.parametrize("name, text", [("optimizer-00000006.safetensors", None), ("settings.json", "{}")])
 def test_lost_training_state_stops_a_resume_but_not_the_model(run, name, text):
     (run / name).unlink() if text is None else (run / name).write_text(text)
-    with pytest.raises(UserError, match=name):
+    with pytest.raises(UserError, match=name.split("-")[0]):
         train(run, resume=True)
     assert np.isfinite(weights(run)).all()
+
+
+def test_a_stray_copy_does_not_replace_the_weights(cli, run, finished):
+    stray = {name: array + 1 for name, array in mx.load(str(run / runs.WEIGHTS)).items()}
+    mx.save_safetensors(str(run / "model_old.safetensors"), stray)
+    assert np.array_equal(weights(run), weights(finished))
+    assert "model_old.safetensors is ignored" in cli("info", run).err
+    (run / runs.WEIGHTS).unlink()
+    with pytest.raises(UserError, match=r"model\.safetensors is missing"):
+        mlx_triple.load(run)
+
+
+def test_the_shards_of_a_converted_model_are_joined(run, finished):
+    arrays = list(mx.load(str(finished / runs.WEIGHTS)).items())
+    (run / runs.WEIGHTS).unlink()
+    (run / runs.SHARDS).write_text("{}")
+    for number, part in enumerate((arrays[:3], arrays[3:]), start=1):
+        mx.save_safetensors(str(run / f"model-{number:05d}-of-00002.safetensors"), dict(part))
+    assert np.array_equal(weights(run), weights(finished))

@@ -45,12 +45,30 @@ def test_the_command_takes_a_file_with_a_folder_and_a_length_that_a_flag_replace
         ("- iters", "must map names"),
         ("iters: [", "cannot read"),
         ("seq-len: 1\nseq_len: 2", "seq_len is set twice"),
+        ("[" * 100_000, "nested too deeply"),
+        ("epochs: 1e300", "epochs must be at most"),
+        ("iters: " + "9" * 400, "iters must be at most"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_a_bad_file_is_explained(text, cause):
     Path("a.yaml").write_text(text)
     with pytest.raises(UserError, match=cause):
         new_settings(merge(read_config_file("a.yaml"), {}))
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("a.yaml", "data: a.txt\ndata: b.txt"),
+        ("a.json", '{"data": "a.txt", "data": "b.txt"}'),
+        ("a.toml", 'data = "a.txt"\ndata = "b.txt"'),
+    ],
+)
+def test_a_repeated_key_is_refused(name, text):
+    Path(name).write_text(text)
+    with pytest.raises(UserError, match=r"data is set twice|overwrite a value \(at"):
+        read_config_file(name)
 
 
 def test_every_setting_outside_the_model_has_a_flag_with_help():
