@@ -27,13 +27,14 @@ HELP = {
     common.MODEL_PANEL: {
         "dropout": "Share of activations dropped in training.",
         "max_positions": "Length of the position table, in models that have one: at least --seq-len.",
-        "init_from": "Start from this run's weights, shape and tokenizer.",
+        "init_from": "Tune this run or Hub id: its weights, shape and tokenizer, at a lower rate.",
     },
     "Data": {
         "tokenizer": "byte, minimind, a folder with tokenizer.json, a SentencePiece .model or a Hub id."
     },
     TRAINING_PANEL: {
-        "iters": "Updates in the whole run. With --resume, a larger number extends it.",
+        "minutes": "Train for about this long, with the size, batch and steps that make the most of it.",
+        "iters": "Updates in the whole run; with --resume, more extend it. Default: what suits the data.",
         "epochs": "Passes over the data, in place of --iters.",
         "batch_size": "Sequences in one forward pass, shared out among the processes of mlx.launch.",
         "seq_len": "Tokens in a sequence.",
@@ -54,7 +55,7 @@ HELP = {
         "save_every": "Steps between checkpoints; 0 leaves it to --save-minutes.",
         "save_minutes": "Longest time between checkpoints; 0 for no limit.",
         "steps_per_report": "Steps between rows of metrics.jsonl.",
-        "steps_per_eval": "Steps between validations; 0 for only the last. Default: a tenth of the run.",
+        "steps_per_eval": "Steps between validations; 0 for one. Default: a tenth of the run, or a pass.",
         "val_batches": "Batches in each validation.",
         "final_val_batches": "Batches in the last validation. Default: all, or what --minutes has time for.",
         "sample_every": "Steps between samples; 0 for one at the end only.",

@@ -58,10 +58,11 @@ class TrainingDisplay(Observer):
         self._show(done, total, f"tokenizing  {done / 1e6:,.0f}/{total / 1e6:,.0f} MB")
 
     def started(self, start: Start) -> None:
-        self.start = start
+        self.start, self._iters = start, start.settings.recipe.iters
         recipe, options = start.settings.recipe, start.settings.options
         rows = recipe.batch_size * options.grad_accumulation_steps
-        batch = "" if start.settings.trie.objective == "trie" else f" of {rows} × {recipe.seq_len} tokens"
+        batch = f" of {rows} {'chats of up to' if start.chats else '×'} {recipe.seq_len} tokens"
+        batch = "" if start.settings.trie.objective == "trie" else batch
         processes = f", {start.processes} processes" if start.processes > 1 else ""
         resumed = f", resuming at step {start.step:,}" if start.step else ""
         text = "" if start.settings.data.data else " of Python's reference (--data gives your own)"
@@ -74,7 +75,7 @@ class TrainingDisplay(Observer):
         self._show(start.step, recipe.iters, "compiling the first step")
 
     def stepped(self, step: int, loss: float, tokens_per_second: float) -> None:
-        iters, now = self.start.settings.recipe.iters, time.monotonic()
+        iters, now = self._iters, time.monotonic()
         self._losses.append(loss)
         status = f"step {step:,}/{iters:,}  loss {fmean(self._losses):.3f}"
         if self._first is None:
@@ -86,6 +87,10 @@ class TrainingDisplay(Observer):
                 f"  {tokens_per_second:,.0f} tokens/s  {timedelta(seconds=round(left))} left  {ops.backend()}"
             )
         self._show(step, iters, status)
+
+    def rescheduled(self, iters: int) -> None:
+        self._iters = iters
+        console.print(f"The run now ends at step {iters:,}.")
 
     def validating(self, tokens: int) -> None:
         self._show(tokens, self.start.val_tokens, f"final validation  {tokens:,} tokens")

@@ -172,7 +172,8 @@ def describe_model(
     for file in folder.iterdir():
         storage.sync(file)
     header = {"format_version": version, "model_type": MODEL_TYPE, "model_file": MODEL_FILE}
-    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    stops = tokenizer.stop_ids
+    ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": list(stops) if stops[1:] else tokenizer.eos_id}
     storage.write_json(folder / CONFIG, header | config.to_dict() | ids | {"seq_len": seq_len})
 
 

@@ -57,7 +57,7 @@ def _show_stop(summary: "Summary", as_json: bool) -> None:
     console.print(f"  mlx-triple train --out {_quoted(summary.out)} --resume")
 
 
-def _scores(bits: float | None, loss: float | None) -> str:
+def _scores(bits: float | None, loss: float) -> str:
     return f"loss {loss:.3f}" if bits is None else f"{bits:.3f} bits/byte, loss {loss:.3f}"
 
 
@@ -76,8 +76,11 @@ def _show_result(summary: "Summary", start: "Start", as_json: bool) -> None:
         is_the_run = runs.read_config(summary.out)["format_version"] > 1
         kept = "is the run's model" if is_the_run else f"is kept in {Path(summary.out) / BEST}"
         console.print(f"Step {summary.best_step:,} scored best, and {kept}.")
-    windows = _scores(summary.val_bits_per_byte, summary.val_loss)
-    console.print(f"Validation: {windows}, in windows of {start.settings.recipe.seq_len:,} tokens")
+    if summary.val_loss is not None:
+        scored = (
+            "on whole chats" if start.chats else f"in windows of {start.settings.recipe.seq_len:,} tokens"
+        )
+        console.print(f"Validation: {_scores(summary.val_bits_per_byte, summary.val_loss)}, {scored}")
     if summary.val_loss_with_context is not None:
         streamed = _scores(summary.val_bits_per_byte_with_context, summary.val_loss_with_context)
         console.print(

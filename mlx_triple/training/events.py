@@ -16,6 +16,7 @@ class Start(NamedTuple):
     parameters: int
     train_tokens: int
     val_tokens: int
+    chats: bool
     processes: int
     prompt: str  # what samples continue
 
@@ -98,6 +99,9 @@ class Observer:
     def started(self, start: Start) -> None: ...
 
     def stepped(self, step: int, loss: float, tokens_per_second: float) -> None: ...
+
+    def rescheduled(self, iters: int) -> None:
+        """--minutes changed the length of the run."""
 
     def validating(self, tokens: int) -> None:
         """Tokens of the final validation scored so far."""

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import ops, runs
+from ..data.holdout.saved import write_split
 from ..errors import UserError
 from ..models.cost import count_parameters
+from .clock import Clock
 from .config_file import read_config_file
 from .events import Interrupted, Observer, Start, Summary
 from .folder import RunFolder, SaveError, check_writable
@@ -42,7 +44,7 @@ def train(
     given = merge(from_file, settings)
     if resume and out is None:
         raise UserError("--resume needs --out, the folder of the run to continue")
-    peers = Peers()
+    peers, clock = Peers(), None
     observer = observer if observer and peers.leads else Observer()
     folder = RunFolder(Path(str(out)).expanduser()) if out is not None and peers.leads else None
 
@@ -52,12 +54,13 @@ def train(
             resolved = _reopen(folder, given, peers, held)
         else:
             resolved = settings_of_new_run(given)
+            clock = Clock(resolved.options.minutes) if resolved.options.minutes else None
             if folder:
                 folder.check_unused()
             elif peers.leads:
                 check_writable(runs.DEFAULT_PARENT)
         resumed = folder if resume and folder and folder.has_begun else None
-        setup = set_up(resolved, resumed, peers, observer)
+        setup = set_up(resolved, None if resume else given, resumed, peers, observer, clock)
 
         stop = StopRequest()
         held.enter_context(stop.listening())
@@ -68,7 +71,8 @@ def train(
                 held.enter_context(folder.locked())
                 # Another process may have taken the folder while this one read the data.
                 folder.check_unused()
-            recorder = _begin(folder, setup, peers, observer, stop)
+            recorder = Recorder(_begin(folder, setup), setup, observer, stop, clock)
+            observer.started(_start(recorder, peers))
             signal = _recorded_steps(recorder, peers, stop)
         else:
             signal = _steps(setup.trainer, peers, stop, lambda _: None)
@@ -92,26 +96,34 @@ def _reopen(folder: RunFolder | None, given: dict[str, Any], peers: Peers, held:
     return resumed_settings(Settings.from_dict(peers.value_of_lead(saved)), given)
 
 
-def _begin(folder: RunFolder, setup: Setup, peers: Peers, observer: Observer, stop: StopRequest) -> Recorder:
-    settings, corpus, trainer, _, prompt = setup
+def _begin(folder: RunFolder, setup: Setup) -> RunFolder:
+    settings, corpus = setup.settings, setup.corpus
     folder.write_settings(settings)
     if not folder.has_begun:
         runs.describe_model(folder.path, settings.model, corpus.tokenizer, settings.recipe.seq_len)
-    recorder = Recorder(folder, setup, observer, stop)
-    sizes = len(corpus.train), len(corpus.val)
-    parameters = count_parameters(trainer.model)
-    observer.started(Start(folder.path, settings, trainer.step, parameters, *sizes, peers.size, prompt))
-    return recorder
+        write_split(folder.path, corpus.split)
+    return folder
+
+
+def _start(recorder: Recorder, peers: Peers) -> Start:
+    settings, corpus, trainer = recorder.settings, recorder.corpus, recorder.trainer
+    sizes = count_parameters(trainer.model), len(corpus.train), len(corpus.val)
+    return Start(
+        recorder.folder.path, settings, trainer.step, *sizes, corpus.train.chats, peers.size, recorder.prompt
+    )
 
 
 def _steps(
     trainer: Trainer, peers: Peers, stop: StopRequest, after_step: Callable[[StepResult], None]
 ) -> int:
     """Train to the end, or until any process gets a signal. Returns that signal, or 0."""
-    for result in trainer.run():
-        after_step(result)
-        if signal := peers.largest(stop.signal):
-            return signal
+    while trainer.step < (recipe := trainer.recipe).iters:
+        for result in trainer.run():
+            after_step(result)
+            if signal := peers.largest(stop.signal):
+                return signal
+            if trainer.recipe is not recipe:  # --minutes changed the length, and so the next step's rate
+                break
     return peers.largest(stop.signal)
 
 

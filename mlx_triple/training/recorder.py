@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 from ..errors import UserError
 from ..evaluation import Metrics
 from .best import BestModel
+from .clock import Clock
 from .events import Observer
 from .folder import PLOT, RunFolder
 from .loop import DivergenceError, StepResult
@@ -28,12 +29,15 @@ logger = logging.getLogger(__name__)
 class Recorder:
     """Writes a run's folder. Saving comes before validating, so that a failure there loses nothing."""
 
-    def __init__(self, folder: RunFolder, setup: Setup, observer: Observer, stop: StopRequest) -> None:
-        settings, self.corpus, trainer, totals, self.prompt = setup
+    def __init__(
+        self, folder: RunFolder, setup: Setup, observer: Observer, stop: StopRequest, clock: Clock | None
+    ) -> None:
+        self.settings, self.corpus, trainer, totals, self.prompt = setup
         self.folder, self.trainer, self.totals = folder, trainer, totals
-        self.observer, self.stop = observer, stop
-        self.options = settings.options
+        self.observer, self.stop, self.clock = observer, stop, clock
+        self.options = self.settings.options
         self.validator = Validator(trainer, self.corpus, self.options, observer, stop)
+        self._stale_validations = 0
         self.first_step = trainer.step
         self.best = BestModel(folder, trainer, self.corpus.tokenizer)
         self._saved_at = self._plotted_at = time.monotonic()
@@ -47,7 +51,9 @@ class Recorder:
             totals.start_row()
         self._tracker = None
         if report_to := self.options.report_to:
-            self._tracker = Tracker(report_to, self.options.project_name, folder.path, settings.to_dict())
+            self._tracker = Tracker(
+                report_to, self.options.project_name, folder.path, self.settings.to_dict()
+            )
 
     def after_step(self, result: StepResult) -> None:
         self.totals.add(result, warm=result.step > self.first_step + 1)
@@ -59,6 +65,19 @@ class Recorder:
         if self._due(self.options.sample_every) and self.options.sample_tokens and not self.stop.signal:
             text = sample(self.trainer.model, self.corpus.tokenizer, self.prompt, self.options)
             self.observer.sampled(result.step, text)
+        if self.clock:
+            self._reschedule(
+                self.clock.revised_steps(result.step, self.trainer.recipe.iters, self._stale_validations)
+            )
+
+    def _reschedule(self, iters: int) -> None:
+        if iters != self.trainer.recipe.iters:
+            self.settings = self.settings.changed(
+                iters=iters, warmup=min(self.trainer.recipe.warmup or 0, iters // 2)
+            )
+            self.folder.write_settings(self.settings)
+            self.trainer.recipe = self.settings.recipe
+            self.observer.rescheduled(iters)
 
     def save(self) -> None:
         """Save, unless the last update ruined the weights: the next loss would show that too late."""
@@ -77,10 +96,10 @@ class Recorder:
         """Write this step's row if one is due and missing. After a kill, that may be the saved step's."""
         step, last = self.trainer.step, self.log.last
         final = step == self.trainer.recipe.iters
-        validate = final or self._due(self.options.steps_per_eval)
+        validate = len(self.corpus.val) > 1 and (final or self._due(self.options.steps_per_eval))
         scored = "full_val_loss" in last and last.get("best_step", step) == self.best.step_of_run
-        written = last["step"] == step and (not final or scored)
-        if written or not (validate or self._due(self.options.steps_per_report)):
+        written = last["step"] == step and (scored or not (final and validate))
+        if written or not (final or validate or self._due(self.options.steps_per_report)):
             return
         row = dict(last) if last["step"] == step else self._training_row()
         with suppress(CutShort):
@@ -123,7 +142,9 @@ class Recorder:
         row: dict[str, Any] = {}
         if part := self.validator.score_sample():
             row |= {"val_loss": part.loss, "val_bits_per_byte": part.bits_per_byte}
+            self._stale_validations += 1
             if self.best.is_beaten_by(part.loss):
+                self._stale_validations = 0
                 # The checkpoint is never older than the best model, which a resumed run could not repeat.
                 self.save()
                 self.best.replace(part.loss)

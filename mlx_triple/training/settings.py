@@ -17,6 +17,8 @@ from .recipe import Recipe, make_recipe
 
 DEFAULT_ARCH = "triple"
 MAX_SEED = 2**32 - 1
+# --init-from trains at this share of the recipe's rate: the whole would undo what the weights know.
+TUNING_RATE = 0.25
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class RunOptions:
     tokenizer: str = "byte"
     init_from: str | None = None
     epochs: float | None = None
+    minutes: float | None = None
     seed: int = 0
     dtype: Literal["float32", "bfloat16"] = "float32"
     grad_accumulation_steps: int = 1
@@ -57,15 +60,16 @@ SECTIONS: dict[str, Any] = {
     "trie": TrieConfig,
     "options": RunOptions,
 }
-# The tokenizer decides the size of the vocabulary.
+# The tokenizer decides the size of the vocabulary, and the run's format how its data is read.
 SECTION_OF = {
     field.name: section
     for section, kind in SECTIONS.items()
     for field in dataclasses.fields(kind)
-    if field.name != "vocab_size"
+    if field.name not in ("vocab_size", "version")
 }
-# Three ways to say how long a run is.
-LENGTHS = ("iters", "epochs", "super_epochs")
+# The ways to say how long a run is. A resumed run may get a new length, though not by the clock.
+COUNTED_LENGTHS = ("iters", "epochs", "super_epochs")
+LENGTHS = (*COUNTED_LENGTHS, "minutes")
 # None of these changes what a step computes. The data may move, and is recognised by its content.
 FREE_ON_RESUME = (
     *("data", "val_data", "grad_checkpoint", "save_every", "save_minutes", "steps_per_report"),
@@ -88,7 +92,7 @@ class Settings:
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Settings":
-        parts = {}
+        parts, saved = {}, {**saved, "data": {"version": 1, **saved["data"]}}
         for section, kind in SECTIONS.items():
             names = {field.name for field in dataclasses.fields(kind)}
             parts[section] = kind(**{name: saved[section][name] for name in names & set(saved[section])})
@@ -135,15 +139,24 @@ def merge(from_file: Mapping[str, Any], from_flags: Mapping[str, Any]) -> dict[s
     return given
 
 
-def new_settings(given: Mapping[str, Any], start: ModelConfig | None = None) -> Settings:
-    """A new run's settings. `start` is the model whose weights it begins with, if any."""
+def new_settings(
+    given: Mapping[str, Any], start: ModelConfig | None = None, trained_length: int | None = None
+) -> Settings:
+    """A new run's settings, before its data is known. `start` is the model whose weights it begins with."""
     options, shape = RunOptions(**_part(given, "options")), _part(given, "model")
     arch = start.arch if start else shape.get("arch", DEFAULT_ARCH)
     trie, overrides = TrieConfig(**_part(given, "trie")), _part(given, "recipe")
-    if trie.objective == "trie" and options.epochs is not None:
-        trie, options = replace(trie, super_epochs=_whole(options.epochs)), replace(options, epochs=None)
-    if trie.objective == "trie" and options.grad_accumulation_steps > 1:
-        raise UserError("a trie step takes a whole prefix group, so --grad-accumulation-steps does not apply")
+    data = DataConfig(**_part(given, "data"))
+    if trie.objective == "trie":
+        if options.grad_accumulation_steps > 1:
+            raise UserError(
+                "a trie step takes a whole prefix group, so --grad-accumulation-steps does not apply"
+            )
+        if options.minutes:
+            raise UserError("--objective trie trains for whole epochs, so --minutes does not apply")
+        if options.epochs is not None:
+            trie, options = replace(trie, super_epochs=_whole(options.epochs)), replace(options, epochs=None)
+        data = replace(data, mask_prompt=bool(data.mask_prompt))
     trie, overrides = trie_config.resolve(trie, overrides)
     size = options.size
     if start:
@@ -158,21 +171,25 @@ def new_settings(given: Mapping[str, Any], start: ModelConfig | None = None) -> 
     if start:
         model = replace(start, dropout=shape.pop("dropout", start.dropout))
         _refuse_changes(shape, start.to_dict(), "--init-from keeps the shape of its model")
-        if "seq_len" not in overrides and model.max_positions:
-            recipe = replace(recipe, seq_len=min(recipe.seq_len, model.max_positions))
+        length = trained_length or min(recipe.seq_len, model.max_positions or recipe.seq_len)
+        tuning: dict[str, Any] = {"learning_rate": TUNING_RATE * recipe.learning_rate, "seq_len": length}
+        recipe = replace(recipe, **tuning | overrides)
     else:
         model = make_config(**{**shape, "arch": arch, "size": options.size})
+        if trie.routing != "off" and arch == DEFAULT_ARCH and "query" not in shape:
+            # Depth routing acts on keys and values, which only the token lookup gives this model.
+            model = make_config(**{**shape, "arch": arch, "size": options.size, "query": "token"})
         if model.max_positions and "max_positions" not in shape:
             model = replace(model, max_positions=max(model.max_positions, recipe.seq_len))
     model.check_length(recipe.seq_len)
     trie.check_model(model)
     trie.check_context(recipe.seq_len)
-    return Settings(model, recipe, DataConfig(**_part(given, "data")), trie, options)
+    return Settings(model, recipe, data, trie, options)
 
 
 def resumed_settings(saved: Settings, given: Mapping[str, Any]) -> Settings:
     """The saved settings with a new length, if one is given. Repeating a saved value is no change."""
-    changes = {name: value for name, value in given.items() if name in (*LENGTHS, *FREE_ON_RESUME)}
+    changes = {name: value for name, value in given.items() if name in (*COUNTED_LENGTHS, *FREE_ON_RESUME)}
     fixed = {name: value for name, value in given.items() if name not in changes}
     _refuse_changes(
         fixed,
@@ -182,7 +199,7 @@ def resumed_settings(saved: Settings, given: Mapping[str, Any]) -> Settings:
     if saved.trie.objective == "trie" and "epochs" in changes:
         changes["super_epochs"] = _whole(changes.pop("epochs"))
     if changes.keys() & LENGTHS:
-        changes = {"epochs": None, "super_epochs": None} | changes
+        changes = {"epochs": None, "super_epochs": None, "minutes": None} | changes
     return saved.changed(**changes)
 
 

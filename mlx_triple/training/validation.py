@@ -1,16 +1,12 @@
 """How a model is doing: its scores on the held-out text, and samples that continue a few words of it."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from .. import generation
 from ..data.batches import Batch, eval_batches
 from ..data.corpus import Corpus
-from ..data.stream import TokenStream
 from ..data.tokenizer import Tokenizer
 from ..evaluation import Metrics, evaluate
 from ..evaluation_text import evaluate_text
@@ -40,7 +36,8 @@ class Validator:
     stop: StopRequest
 
     def check_finite(self) -> None:
-        window = next(eval_batches(self.corpus.val, 1, self.trainer.recipe.seq_len))
+        length = self.trainer.recipe.seq_len
+        window = next(eval_batches(self.corpus.train.head(length + 1), 1, length))
         self._evaluate(self.trainer.model, iter([window._replace(weights=window.weights + 1)]))
 
     def score_sample(self) -> Metrics | None:
@@ -51,8 +48,9 @@ class Validator:
 
     def score_all(self, model: LanguageModel, sampled: Metrics | None) -> Metrics:
         """`sampled` is the model's score on the sample, which may have been all there is."""
-        more = any(itertools.islice(self._batches(None), self.options.val_batches, None))
-        if sampled and not more:
+        text, recipe = self.corpus.val, self.trainer.recipe
+        windows = (len(text) - 1) / recipe.seq_len if text.pack else len(text.spans)
+        if sampled and windows <= self.options.val_batches * recipe.batch_size:
             return sampled
         return self._evaluate(model, self._shown(self._batches(self.options.final_val_batches)))
 
@@ -62,10 +60,7 @@ class Validator:
         if model.config.attends or model.config.max_positions or self.corpus.tokenizer.chat or not text.pack:
             return None
         windows = (self.options.final_val_batches or STREAM_TOKENS) * recipe.batch_size
-        ids, scored = text.read(0, min(STREAM_TOKENS, windows * recipe.seq_len) + 1)
-        if not scored[1:].any():
-            return None
-        start = TokenStream.from_tokens(np.where(scored, ids, ~ids), text.byte_lengths)
+        start = text.head(min(STREAM_TOKENS, windows * recipe.seq_len) + 1)
         return evaluate_text(model, start, None, lambda *_: self._heed_signal()).metrics
 
     def _heed_signal(self) -> None:
@@ -100,7 +95,7 @@ def choose_prompt(settings: Settings, corpus: Corpus) -> str:
         return prompt
     if tokenizer.chat:
         return CHAT_PROMPT
-    text = tokenizer.decode(corpus.val.read(0, min(TOKENS_SEARCHED, len(corpus.val)))[0].tolist())
+    text = tokenizer.decode((corpus.val or corpus.train).read(0, TOKENS_SEARCHED)[0].tolist())
     # Held-out text may start in the middle of a word, so its first line is the last choice.
     first, *others = text.splitlines() or [""]
     for line in (*others, first):

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 
 
 def test_a_run_learns_and_reports_what_eval_measures(cli, tmp_path):
-    Path("val.txt").write_text(TEXT.read_text()[:300])
+    Path("val.txt").write_text(" ".join(TEXT.read_text().split()[60::-1]))
     settings = flags(iters=40, val_data="val.txt", val_batches=2, warmup=0, schedule="linear")
     result = cli("train", "--out=run", *settings, "--json").json
     assert (result["step"], result["resumed_from"], result["tokens"]) == (40, 0, 40 * 4 * 8)

@@ -85,8 +85,11 @@ def test_settings_survive_json_and_any_table_covers_the_length(arch):
         assert Settings.from_dict(json.loads(json.dumps(settings.to_dict()))) == settings
 
 
-def test_a_run_that_starts_from_another_takes_the_recipe_of_its_size():
+def test_a_run_that_starts_from_another_takes_its_length_and_a_quarter_of_its_sizes_rate():
     start = make_config("triple", "base")
-    assert new_settings({}, start).recipe == make_recipe("triple", "base")
+    assert new_settings({}, start).recipe == make_recipe("triple", "base", learning_rate=5e-4)
+    assert new_settings({}, start, 100).recipe.seq_len == 100
+    chosen = new_settings({"learning_rate": 0.1, "seq_len": 7}, start, 100).recipe
+    assert (chosen.learning_rate, chosen.seq_len) == (0.1, 7)
     with pytest.raises(UserError, match="its --size is base, not large"):
         new_settings({"size": "large"}, start)
