@@ -27,14 +27,25 @@ def fitting_length(documents: Documents, limit: int) -> int:
     return min(int(padded_width(np.diff(documents.bounds)[documents.is_chat].max())), limit)
 
 
+def _cut_chats(documents: Documents, seq_len: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """All the chats, those that `seq_len` cuts off, and those that it cuts off before any reply."""
+    chats = ranges.between(documents.bounds)[documents.is_chat]
+    long = chats[ranges.lengths(chats) > seq_len + 1]
+    scored = [(documents.codes[start : start + seq_len + 1] >= 0).any() for start in long[:, 0].tolist()]
+    return chats, long, long[~np.array(scored, bool)]
+
+
+def is_too_short(documents: Documents, seq_len: int) -> bool:
+    """Whether most chats have no reply within `seq_len`."""
+    chats, _, empty = _cut_chats(documents, seq_len)
+    return 2 * len(empty) > len(chats)
+
+
 def scorable(documents: Documents, seq_len: int, name: str) -> np.ndarray:
     """All the tokens but those of chats in which no reply begins within `seq_len`."""
     if not documents.is_chat.any():
         return documents.everything
-    chats = ranges.between(documents.bounds)[documents.is_chat]
-    long = chats[ranges.lengths(chats) > seq_len + 1]
-    scored = [(documents.codes[start : start + seq_len + 1] >= 0).any() for start in long[:, 0].tolist()]
-    empty = long[~np.array(scored, bool)]
+    chats, long, empty = _cut_chats(documents, seq_len)
     usable = ranges.subtract(documents.everything, empty)
     enough = f"--seq-len {ranges.lengths(chats).max() - 1} would hold them all"
     if not len(usable):

@@ -14,7 +14,7 @@ from ..errors import UserError
 from . import ranges
 from .cache import cache_folder, checksum
 from .config import DataConfig
-from .conversations import as_stream, fitting_length, scorable
+from .conversations import as_stream, fitting_length, is_too_short, scorable
 from .holdout.choice import divide, without_matches
 from .holdout.format1 import first_split
 from .holdout.passages import NO_RECORD, make_record, merge_records
@@ -55,12 +55,13 @@ def prepare_corpus(
     split: Mapping[str, Any] | None = None,
     parent: Path | None = None,
     longest_chat: int | None = None,
+    asked: bool = False,
 ) -> Corpus:
     """Tokenize the data, or find it in the cache, and set validation data apart.
 
     A resumed run passes its fingerprints as `unchanged`, and its `split` from `read_split`. A new one passes
     the `parent` run whose weights it starts from. With `longest_chat`, chats get a length that holds them
-    all, up to that, in place of `seq_len`.
+    all, up to that, in place of `seq_len`. One that the user `asked` for stays, if most chats can use it.
     """
     files = find_files(config) if unchanged is None else find_again(config, unchanged)
     store = open_store(files.train, tokenizer, config.replies_only, progress)
@@ -76,7 +77,15 @@ def prepare_corpus(
     else:
         if longest_chat and store.chats:
             stores = (part for part in (store, other) if part and part.chats)
-            seq_len = max(fitting_length(part.documents, longest_chat) for part in stores)
+            fitting = max(fitting_length(part.documents, longest_chat) for part in stores)
+            if not asked:
+                seq_len = fitting
+            elif config.pack and fitting > seq_len and is_too_short(store.documents, seq_len):
+                logger.warning(
+                    f"Most of these chats have no reply within --seq-len {seq_len}, so the run uses "
+                    f"{fitting:,}. --no-pack keeps the length, and leaves those chats out."
+                )
+                seq_len = fitting
         if split is None:
             sources = files.train + files.val
             inherited = trained_on(parent, tokenizer, sources, progress).record if parent else NO_RECORD

@@ -218,6 +218,12 @@ def test_chats_that_are_cut_before_their_reply_are_counted_and_left_out(tmp_path
     assert all(WindowSource(corpus.train, 1, 64).step(index).total_weight for index in range(9))
 
 
+@pytest.mark.parametrize(("long", "pack", "length"), [(5, True, 64), (6, True, 544), (6, False, 64)])
+def test_a_length_gives_way_only_if_most_chats_cannot_use_it(tmp_path, long, pack, length):
+    config = DataConfig([write(tmp_path / "a.jsonl", conversations([500] * long + [5] * 5))], pack=pack)
+    assert prepare_corpus(config, BYTES, 64, longest_chat=8192, asked=True).seq_len == length
+
+
 def test_a_step_with_nothing_to_score_has_no_weight():
     prompts = TokenStream.from_tokens(~np.arange(40))
     assert WindowSource(prompts, 2, 8).step(0).total_weight == 0

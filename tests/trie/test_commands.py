@@ -144,7 +144,7 @@ def test_masked_prompts_are_refused(tmp_path):
     path.write_text("".join(json.dumps({"prompt": row, "completion": row}) + "\n" for row in 5 * ROWS))
     with pytest.raises(UserError, match="cannot take --mask-prompt"):
         job.train(tmp_path / "run", data=[str(path)], objective="trie", mask_prompt=True)
-    corpus = prepare_corpus(DataConfig([path]), load_tokenizer("byte"), 8)
+    corpus = prepare_corpus(DataConfig([path], mask_prompt=False), load_tokenizer("byte"), 8)
     source, _ = make_source(
         TrieConfig("trie"), corpus.train, make_config("triple"), Recipe(seq_len=8), 0, None
     )
