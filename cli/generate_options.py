@@ -12,7 +12,7 @@ import typer
 
 from mlx_triple.errors import UserError
 from mlx_triple.generation.sampling import Sampling
-from mlx_triple.generation.streaming import printable
+from mlx_triple.support.terminal import printable
 
 
 def _sampling(text: str, **more: Any) -> Any:

@@ -155,7 +155,7 @@ def save_model(
     """Write a folder that `load` and mlx-lm open. `seq_len` records the length that the model trained at."""
     folder = Path(path).expanduser()
     describe_model(folder, model.config, tokenizer, seq_len)
-    storage.write_arrays(folder / WEIGHTS, weights_of(model), {})
+    save_weights(folder, model)
 
 
 def describe_model(
@@ -175,6 +175,10 @@ def describe_model(
     stops = tokenizer.stop_ids
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": list(stops) if stops[1:] else tokenizer.eos_id}
     storage.write_json(folder / CONFIG, header | config.to_dict() | ids | {"seq_len": seq_len})
+
+
+def save_weights(folder: Path, model: LanguageModel) -> None:
+    storage.write_arrays(folder / WEIGHTS, weights_of(model), {})
 
 
 def weights_of(model: LanguageModel) -> dict[str, mx.array]:

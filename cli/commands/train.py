@@ -30,8 +30,10 @@ def train(
     """Train a model. With no arguments: a small one, on text that comes with Python."""
     from mlx_triple.training import job
 
+    from ..generate_options import skip_transformers
     from ..train_progress import TrainingDisplay
 
+    skip_transformers()
     try:
         with TrainingDisplay() as display:
             summary = job.train(out, resume=resume, config=config, observer=display, **settings)

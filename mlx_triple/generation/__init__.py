@@ -12,8 +12,8 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..errors import UserError
+from ..support.terminal import printable
 from .sampling import Sampling
-from .streaming import printable
 
 if TYPE_CHECKING:
     from ..data.tokenizer import Tokenizer

@@ -1,4 +1,4 @@
-"""Turn tokens into text as they arrive, and text into something safe to print."""
+"""Turn tokens into text as they arrive."""
 
 from __future__ import annotations
 
@@ -7,13 +7,6 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ..data.tokenizer import Tokenizer
-
-_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
-
-
-def printable(text: str) -> str:
-    r"""`text` with every control character but newline and tab spelled out, as in `\x1b`."""
-    return text.translate(_CONTROLS)
 
 
 class TextStream:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import UserError
 from ..generation.batch import Draw, Row
-from ..generation.streaming import printable
+from ..support.terminal import printable
 from . import requests
 from .engine import Job
 from .replies import Reply

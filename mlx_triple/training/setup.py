@@ -114,7 +114,7 @@ def _new_corpus(
     settings: Settings, tokenizer: Tokenizer, given: Mapping[str, Any] | None, observer: Observer
 ) -> Corpus:
     start, longest = settings.options.init_from, None
-    if given is not None and "seq_len" not in given and settings.trie.objective == "windows":
+    if given is not None and settings.trie.objective == "windows":
         table_is_fixed = start or "max_positions" in given
         longest = longest_chat(
             settings.model if table_is_fixed else replace(settings.model, max_positions=None)
@@ -126,6 +126,7 @@ def _new_corpus(
         observer.tokenizing,
         parent=runs.locate(start) if start else None,
         longest_chat=longest,
+        asked="seq_len" in (given or ()),
     )
 
 

@@ -13,7 +13,8 @@ from mlx_triple import UserError
 from mlx_triple.data.tokenizer import load_tokenizer
 from mlx_triple.generation import complete, generate
 from mlx_triple.generation import step as generation_step
-from mlx_triple.generation.streaming import TextStream, printable
+from mlx_triple.generation.streaming import TextStream
+from mlx_triple.support.terminal import printable
 from tests.generation.support import TABLE, TEXT, Scripted
 
 BYTES = load_tokenizer("byte")
