@@ -6,12 +6,15 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import mlx.core as mx
 import numpy as np
 
 from .errors import UserError
+from .models.cache import State
+from .models.phrases import Prediction, log_softmax, pick
+from .ops import Matches, PhraseIndex
 
 if TYPE_CHECKING:
     from .data.batches import Batch
@@ -71,25 +74,48 @@ def evaluation_mode(model: LanguageModel) -> Iterator[None]:
         model.train(was_training)
 
 
+def predictions(
+    model: LanguageModel, batch: Batch, cache: list[Any] | None = None, context: PhraseIndex | None = None
+) -> Iterator[tuple[tuple[np.ndarray, np.ndarray], Prediction]]:
+    """Places of scored targets in `batch.targets` and their predictions, a bounded number at a time."""
+    tokens, most = mx.array(batch.inputs), max(1, MAX_LOGITS // model.config.vocab_size)
+    matches, hidden = model.search(tokens, cache, context), model.hidden(tokens, cache)
+    rows, columns = np.nonzero(batch.weights > 0)
+    times = columns if batch.positions is None else batch.positions[rows, columns]
+    if matches is None:
+        for start in range(0, len(rows), most):
+            part = slice(start, start + most)
+            logits = model.head(hidden[mx.array(rows[part]), mx.array(times[part])])
+            yield (rows[part], columns[part]), Prediction(logits.astype(mx.float32))
+        return
+    # The lookup needs the network's loss at every input, scored or not, and in order.
+    state = model.lookup_state(tokens, cache) if cache else State.holding(model.phrases.slots)
+    step = max(1, most // len(tokens))
+    for start in range(0, tokens.shape[1], step):
+        span = slice(start, start + step)
+        own = Matches(*(part[:, span] for part in matches))
+        whole = model.phrases.predict(
+            tokens[:, span], hidden[:, span], model.head(hidden[:, span]), own, state
+        )
+        inside = (start <= times) & (times < span.stop)
+        at = mx.array(rows[inside]), mx.array(times[inside] - start)
+        if inside.any():
+            yield (rows[inside], columns[inside]), Prediction(*(part[at] for part in cast(Any, whole)))
+        mx.eval(state.read(model.phrases.slots))
+
+
 def score(
-    model: LanguageModel, batch: Batch, cache: list[Any] | None = None
+    model: LanguageModel, batch: Batch, cache: list[Any] | None = None, context: PhraseIndex | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each target's loss in nats and whether it was the likeliest token, both shaped as `batch.targets`.
 
-    Targets of weight zero never reach the output head, and get zeros.
+    Targets of weight zero get zeros.
     """
-    hidden = model.hidden(mx.array(batch.inputs), cache)
-    rows, columns = np.nonzero(batch.weights > 0)
-    times = columns if batch.positions is None else batch.positions[rows, columns]
     losses = np.zeros(batch.targets.shape, np.float32)
     hits = np.zeros(batch.targets.shape, bool)
-    step = max(1, MAX_LOGITS // model.config.vocab_size)
-    for start in range(0, len(rows), step):
-        part = slice(start, start + step)
-        at = rows[part], columns[part]
-        logits = model.head(hidden[mx.array(rows[part]), mx.array(times[part])]).astype(mx.float32)
-        targets = mx.array(batch.targets[at])
-        loss = mx.logsumexp(logits, axis=-1) - mx.take_along_axis(logits, targets[:, None], axis=-1)[:, 0]
+    for at, prediction in predictions(model, batch, cache, context):
+        logits, targets = prediction.logits(), mx.array(batch.targets[at])
+        loss = -pick(logits if prediction.tokens is not None else log_softmax(logits), targets[:, None])[:, 0]
         hit = mx.argmax(logits, axis=-1) == targets
         mx.eval(loss, hit)
         losses[at], hits[at] = np.array(loss), np.array(hit)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .data.stream import TokenStream
     from .models.config import ModelConfig
     from .models.triple import LanguageModel
+    from .ops import PhraseIndex
 
 # Tokens in one forward pass. A longer window goes through the cache in pieces, which bounds memory.
 PASS_TOKENS = 4096
@@ -76,11 +77,14 @@ def evaluate_text(
     text: TokenStream,
     seq_len: int | None,
     progress: Callable[[int, int], None] | None = None,
+    *,
+    context: PhraseIndex | None = None,
 ) -> TextScore:
     """Score every target of a packed `text`, or of chats, once.
 
     With `seq_len`, in non-overlapping windows that each start from empty state. With None, as one stream
-    with the state carried along. `progress` gets the tokens done and their total.
+    with the state carried along. `progress` gets the tokens done and their total. The phrase lookup also
+    reads `context`, which must not hold the text: `load_context` leaves it out when asked.
     """
     targets = len(text) - 1
     length = targets if seq_len is None else min(seq_len, targets)
@@ -90,7 +94,7 @@ def evaluate_text(
     done = 0
     with evaluation_mode(model):
         for batch, cache in _passes(model, text, length):
-            losses, hits = score(model, batch, cache)
+            losses, hits = score(model, batch, cache, context)
             tally.add(batch, losses, hits)
             scored = np.flatnonzero(batch.weights)
             columns = scored % batch.inputs.shape[1] if text.chats else (done + scored) % length

@@ -25,7 +25,9 @@ class Batch(NamedTuple):
     positions: np.ndarray | None = None  # (B, N) int32: the only time steps that reach the output head
     key_share: np.ndarray | None = None  # (layers or 1, B, T) float32: see `trie.routing`
     starts: np.ndarray | None = None  # (B,): where each row begins in its packed stream
-    matches: tuple[np.ndarray, ...] | None = None  # the phrase lookup's, if it read more than the rows
+    history: np.ndarray | None = (
+        None  # (B, H) int32: the text before each row, as `ops.phrase_match` takes it
+    )
 
 
 class Step(NamedTuple):

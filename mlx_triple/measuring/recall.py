@@ -97,7 +97,7 @@ class RecallConfig:
             )
         sizes = {"vocab_size": TASKS[self.task].vocab_size, "max_positions": self.trained[0]}
         config = make_config(arch, size, **sizes, **overrides)
-        if overrides.get("gate_bias") is not None and not config.gate:
+        if overrides.get("gate_bias") is not None and (not config.gate or config.query == "none"):
             raise UserError(f"{arch} has no retrieval gate for gate_bias to set")
         check_memory(config, Workload("train", self.trained[0], self.batch_size, optimizer="adamw"))
         check_memory(config, Workload("forward", self.scored[0], 1))

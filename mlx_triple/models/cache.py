@@ -47,10 +47,17 @@ class State:
             self.mask = self.arrays.make_mask(time)
             self.arrays.advance(time)
 
+    @classmethod
+    def holding(cls, slots: Slots, **values: mx.array | None) -> "State":
+        """Slots that are kept without a cache, for a text that is read in pieces within one call."""
+        state = cls(slots, iter(()), 0)
+        state.arrays, state.kept = [values.get(name) for name in slots], True
+        return state
+
     def __getitem__(self, name: str) -> Any:
         return None if self.arrays is None else self.arrays[self._names.index(name)]
 
-    def __setitem__(self, name: str, value: mx.array) -> None:
+    def __setitem__(self, name: str, value: mx.array | None) -> None:
         if self.arrays is not None:
             self.arrays[self._names.index(name)] = value
 

@@ -11,6 +11,8 @@ from ..errors import UserError
 from ..support.fields import check_fields
 
 CONV_TAPS = 5
+MAX_HISTORY = 1 << 20
+MAX_MATCHES = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +34,14 @@ class ModelConfig:
     norm: Literal["layer", "rms"] = "layer"
     ffn: Literal["gelu", "swiglu"] = "gelu"
     ffn_ratio: float = 4.0
+    ffn_multiple: int = 8  # of the width, unless the ratio is whole
     conv: bool = False  # one full convolution before the first layer
     layer_conv: int = 0  # taps of a depthwise convolution before each FFN
     side_layer: bool = False  # a triple layer on the final hidden state, which adds to the logits
+
+    phrase_lookup: bool = False
+    history: int = 65_536  # tokens that the phrase lookup reads back
+    matches: int = 24  # that it weighs
 
     query: Literal["none", "parallel", "serial", "previous", "token"] = "none"
     retrieval_layers: Literal["all", "last"] = "all"
@@ -55,14 +62,21 @@ class ModelConfig:
             raise UserError(f"the width (d_model {self.d_model}) is not divisible by {self.heads} heads")
         if self.mixer == "rotary" and self.d_model // self.heads % 2:
             raise UserError(f"rotary positions need an even head width, not {self.d_model // self.heads}")
+        if self.history > MAX_HISTORY:
+            raise UserError(f"history must be at most {MAX_HISTORY:,} tokens; --context reads longer texts")
+        if not 2 <= self.matches <= MAX_MATCHES:
+            raise UserError(f"matches must be from 2 to {MAX_MATCHES}, not {self.matches}")
         if self.query == "token" and (self.fusion, self.gate) != ("logits", True):
             raise UserError("the token query needs logit fusion and the gate")
 
     @property
     def ffn_width(self) -> int:
-        """Rounded to a multiple of 8 unless the ratio is whole."""
         width = self.ffn_ratio * self.d_model
-        return int(width) if self.ffn_ratio % 1 == 0 else 8 * max(1, round(width / 8))
+        return (
+            int(width)
+            if self.ffn_ratio % 1 == 0
+            else self.ffn_multiple * max(1, round(width / self.ffn_multiple))
+        )
 
     @property
     def attends(self) -> bool:
@@ -121,7 +135,8 @@ _VARIANTS: dict[str, dict[str, Any]] = {
         "ffn_ratio": 3.0,
         "layer_conv": 3,
         "spread_gates": True,
-        "query": "token",
+        "phrase_lookup": True,
+        # These shape the token lookup, which query="token" adds.
         "gate": True,
         "matched_start": True,
         "learned_temperature": True,

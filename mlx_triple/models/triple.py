@@ -1,17 +1,25 @@
-"""The default model: the triple layer, the block around it, and the language model with its cache."""
+"""The default model: the triple layer, its block, the phrase lookup, and the model with its cache."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from .. import ops
 from ..errors import UserError
+from ..ops.phrase import extend_history
+from . import phrases
 from .branch import enter, leave
 from .cache import NO_STATE, Slots, State, make_cache, open_cache
 from .config import ModelConfig
 from .layers import DepthwiseConv, Dropout, FeedForward, Mixer, embedding, linear, look_up, make_norm
+from .phrases import BUCKETS, LONGEST, Prediction
+
+SCORER_UNITS = 16
+# The lookup's weights are stored this many times smaller, so that they learn as much faster.
+SCORER_RATE = 3.0
 
 
 class TripleLayer(Mixer):
@@ -80,11 +88,91 @@ class Block(nn.Module):
         return leave(x, ffn.down, drop(hidden if "gate" in ffn else nn.gelu(hidden)), drop)
 
 
-class Prediction(NamedTuple):
-    network: mx.array
+class PhraseLookup(nn.Module):
+    """Finds where the latest phrase stood before, and weighs the tokens that followed it there.
 
-    def logits(self, temp: float | mx.array = 1.0) -> mx.array:
-        return self.network
+    The search reads tokens alone. A small network then gives each match a weight, from its length, distance
+    and evidence, the other matches, the hidden state, and how likely its token is to the language model.
+    """
+
+    slots: Slots = ("expected", "surprises")
+    search_slots: Slots = ("history", "best")
+
+    def __init__(self, d_model: int, matches: int = 24, history: int = 65_536) -> None:
+        super().__init__()
+        self.k, self.window = matches, history
+
+        def start(rows: int, scale: float, direct: Sequence[float] = ()) -> mx.array:
+            """The last of the units is linear, and starts as a sound rule of thumb."""
+            units = mx.random.normal((rows, SCORER_UNITS - 1), scale=scale)
+            return mx.concatenate([units, mx.array([*direct] or [0.0] * rows)[:, None]], axis=1) / SCORER_RATE
+
+        by_length = [4 * index / len(BUCKETS) - 1.5 for index in range(len(BUCKETS))]
+        self.from_match = start(phrases.FEATURES, 0.15, [*by_length, -0.2, 0.0, 0.3, 0.3])
+        self.from_rank = start(matches, 0.1, [-math.log1p(rank) for rank in range(matches - 1)] + [-0.3])
+        self.from_network = start(1, 0.1, [0.35])
+        self.from_counts = start(len(BUCKETS), 0.05)
+        self.from_hidden = start(d_model, 0.02)
+        self.to_weight = mx.random.normal((SCORER_UNITS - 1, 1), scale=0.05) / SCORER_RATE
+
+    def __call__(
+        self,
+        tokens: mx.array,
+        hidden: mx.array,
+        logits: mx.array,
+        cache: list[Any] | None = None,
+        context: ops.PhraseIndex | None = None,
+    ) -> mx.array:
+        """From any model's last hidden state and logits (B, T, vocabulary) to the mixture's logits."""
+        own, searched = open_cache([self.slots, self.search_slots], cache, tokens.shape[1])
+        return self.predict(tokens, hidden, logits, self.search(tokens, searched, context), own).logits()
+
+    def make_cache(self) -> list[Any]:
+        return make_cache([self.slots, self.search_slots])
+
+    def history(self, batch: int, state: State) -> Any:
+        fresh = state.kept and state["history"] is None
+        return mx.zeros((batch, self.window + LONGEST - 1), mx.int32) if fresh else state["history"]
+
+    def search(self, tokens: mx.array, state: State, context: ops.PhraseIndex | None = None) -> ops.Matches:
+        """The history's k matches, then the context's.
+
+        The last place repeats the best match of the step before, which finds an answer behind a marker.
+        """
+        history, k = self.history(len(tokens), state), self.k
+        found, state["history"] = ops.phrase_match(
+            tokens, k, BUCKETS, history, state.mask, window=self.window
+        )
+        positions, lengths, following = (part[..., :1] for part in found)
+        best = mx.concatenate([positions - 1, mx.minimum(lengths, 1), following], axis=-1)
+        before = mx.split(state.with_history("best", best, 1)[:, :-1], 3, axis=-1)
+        parts = [[part[..., :-1], last] for part, last in zip(found, before, strict=True)]
+        if context is not None:
+            far = context.search(tokens, k - 1, BUCKETS, history, state.mask)
+            # The context stands before the fullest history.
+            far = far._replace(positions=far.positions - self.window - 1)
+            parts = [[*own, other, mx.zeros_like(own[1])] for own, other in zip(parts, far, strict=True)]
+        return ops.Matches(*(mx.concatenate(part, axis=-1) for part in parts))
+
+    def predict(
+        self, tokens: mx.array, hidden: mx.array, logits: mx.array, matches: ops.Matches, state: State
+    ) -> Prediction:
+        log_probs = phrases.log_softmax(logits)
+        surprises = phrases.surprise(log_probs, tokens, state)
+        return self.weigh(
+            hidden, log_probs, phrases.clues(matches, self.k, surprises, logits.shape[-1], state)
+        )
+
+    def weigh(self, hidden: mx.array, log_probs: mx.array, clues: phrases.Clues) -> Prediction:
+        """Each position stands alone here, so any selection of them will do."""
+        tokens = clues.tokens.flatten(-2)
+        likely = phrases.pick(log_probs, tokens).reshape(*clues.tokens.shape, 1)
+        shared = (hidden @ self.from_hidden)[..., None, :] + clues.counts @ self.from_counts
+        units = clues.features @ self.from_match + self.from_rank + shared[..., None, :]
+        units = SCORER_RATE * (units + likely * self.from_network)
+        units = mx.maximum(units, mx.array([0.0] * (SCORER_UNITS - 1) + [-math.inf]))
+        scores = units @ mx.concatenate([SCORER_RATE * self.to_weight, mx.ones((1, 1))])
+        return Prediction(log_probs, tokens, mx.clip(scores.squeeze(-1), clues.least, clues.most).flatten(-2))
 
 
 class LanguageModel(nn.Module):
@@ -96,19 +184,49 @@ class LanguageModel(nn.Module):
         self.embed = embedding(config.vocab_size, config.d_model)
         self.add_layers(make_mixer)
         self.final_norm = make_norm(config)
+        if config.phrase_lookup:
+            self.phrases = PhraseLookup(config.d_model, config.matches, config.history)
 
     def add_layers(self, make_mixer: Callable[[ModelConfig], Mixer]) -> None:
         self.layers = [Block(self.config, make_mixer(self.config)) for _ in range(self.config.layers)]
 
     def __call__(self, tokens: mx.array, cache: list[Any] | None = None) -> mx.array:
         """Logits (B, T, vocabulary) for tokens (B, T). Any split of a text through `cache` gives the same."""
-        return self.predict(tokens, cache, self.search(tokens, cache)).logits()
+        logits = self.predict(tokens, cache, self.search(tokens, cache)).logits()
+        return logits.astype(self.final_norm.weight.dtype)
 
-    def search(self, tokens: mx.array, cache: list[Any] | None = None, context: Any = None) -> Any:
-        return None
+    def search(
+        self, tokens: mx.array, cache: list[Any] | None = None, context: ops.PhraseIndex | None = None
+    ) -> ops.Matches | None:
+        """The lookup's matches. On a CPU this is quickest outside `mx.compile`, and a context needs that."""
+        check_tokens(tokens)
+        if "phrases" not in self:
+            return None
+        (state,) = open_cache([PhraseLookup.search_slots], cache and cache[-1:], tokens.shape[1])
+        return self.phrases.search(tokens, state, context)
 
-    def predict(self, tokens: mx.array, cache: list[Any] | None, matches: Any) -> Prediction:
-        return Prediction(self.head(self.hidden(tokens, cache)))
+    def predict(self, tokens: mx.array, cache: list[Any] | None, matches: ops.Matches | None) -> Prediction:
+        hidden = self.hidden(tokens, cache)
+        if matches is None:
+            return Prediction(self.head(hidden))
+        return self.phrases.predict(
+            tokens, hidden, self.head(hidden), matches, self.lookup_state(tokens, cache)
+        )
+
+    def read(self, tokens: mx.array, cache: list[Any]) -> None:
+        """Advance the cache over a prompt. Only its last phrase bears on the lookup's next prediction."""
+        tail = LONGEST + 1
+        if "phrases" in self and tokens.shape[1] > tail and cache[-1].make_mask(1) is None:
+            (state,) = open_cache([PhraseLookup.search_slots], cache[-1:], tokens.shape[1])
+            state["history"] = extend_history(self.phrases.history(len(tokens), state), tokens[:, :-tail])
+            hidden, tokens = self.hidden(tokens, cache)[:, -tail:], tokens[:, -tail:]
+            matches = self.phrases.search(tokens, state)
+            self.phrases.predict(tokens, hidden, self.head(hidden), matches, self.lookup_state(tokens, cache))
+        else:
+            self.predict(tokens, cache, self.search(tokens, cache))
+
+    def lookup_state(self, tokens: mx.array, cache: list[Any] | None) -> State:
+        return open_cache([PhraseLookup.slots], cache and cache[-2:], tokens.shape[1])[0]
 
     def head(self, hidden: mx.array) -> mx.array:
         return self.embed.as_linear(hidden)
@@ -140,7 +258,8 @@ class LanguageModel(nn.Module):
         return [block.slots for block in self.layers]
 
     def make_cache(self) -> list[Any]:
-        return make_cache(self.layout())
+        """The layers' caches, then the lookup's two."""
+        return make_cache(self.layout()) + (self.phrases.make_cache() if "phrases" in self else [])
 
 
 def check_tokens(tokens: object) -> None:

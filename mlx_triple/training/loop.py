@@ -15,7 +15,7 @@ from ..data.batches import Batch, BatchSource
 from ..errors import UserError
 from ..models.triple import LanguageModel
 from ..trie.routed_model import routed
-from .loss import vocabulary_loss
+from .loss import batch_loss, with_matches
 from .optimizers import Optimizer, Tree
 from .recipe import Recipe
 
@@ -144,11 +144,12 @@ class Trainer:
 
     def _own_rows(self, batch: Batch) -> dict[str, mx.array]:
         rows = slice(self._rank, None, self._ranks)
-        return {
+        arrays = {
             name: mx.array(array[:, rows] if name == "key_share" else array[rows])
             for name, array in batch._asdict().items()
             if array is not None and name != "starts"
         }
+        return with_matches(self.model, arrays)
 
     def _dropout_key(self, index: int, micro_batch: int) -> mx.array | None:
         if not self.model.config.dropout:
@@ -171,10 +172,7 @@ def _gradients(
 
     def loss(parameters: Tree) -> mx.array:
         model.update(parameters)
-        hidden = model.hidden(batch["inputs"], key=key, checkpoint=checkpoint)
-        if "positions" in batch:
-            hidden = mx.take_along_axis(hidden, batch["positions"][..., None], axis=1)
-        return vocabulary_loss(model, hidden, batch["targets"], batch["weights"] * scale)
+        return batch_loss(model, batch, scale, key, checkpoint)
 
     held, was_training = model.trainable_parameters(), model.training
     try:

@@ -1,36 +1,97 @@
-"""The weighted vocabulary loss, in slices when the logits would be large."""
+"""A batch's weighted loss, in slices when the logits would be large."""
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 
+from ..models import phrases
+from ..models.cache import NO_STATE, State
 from ..models.memory import MAX_LOGITS
 from ..models.triple import LanguageModel
+from ..ops import Matches
+
+# The network also trains alone, with this share of the gradient, or it would lean on the lookup.
+NETWORK_SHARE = 0.4
+
+Arrays = dict[str, Any]
 
 
-def vocabulary_loss(model: LanguageModel, hidden: mx.array, targets: mx.array, weights: mx.array) -> mx.array:
-    """sum(weights * nll), float32, for `hidden` (..., d) and `targets` and `weights` (...).
+def with_matches(model: nn.Module, batch: Arrays) -> Arrays:
+    """The batch with the lookup's matches in place of its history. This precedes the compiled step."""
+    history = batch.pop("history", None)
+    if isinstance(model, LanguageModel) and "phrases" in model:
+        state = NO_STATE if history is None else State.holding(model.phrases.search_slots, history=history)
+        batch["matches"] = list(model.phrases.search(batch["inputs"], state))
+    return batch
 
-    Neither the forward nor the backward pass holds more than `MAX_LOGITS` logits at a time.
-    """
-    hidden, targets, weights = hidden.flatten(0, -2), targets.flatten(), weights.flatten()
+
+def batch_loss(
+    model: nn.Module, batch: Arrays, scale: mx.array, key: mx.array | None, checkpoint: bool
+) -> mx.array:
+    """sum(scale * weights * nll), float32. A `LanguageModel` holds at most `MAX_LOGITS` logits."""
+    inputs, targets, weights = batch["inputs"], batch["targets"].flatten(), batch["weights"].flatten() * scale
+
+    def scored(array: mx.array) -> mx.array:
+        """(B, T, ...) to a row for each target."""
+        if "positions" in batch:
+            array = array[mx.arange(len(array))[:, None], batch["positions"]]
+        return array.flatten(0, 1)
+
+    if not isinstance(model, LanguageModel):
+        return (_cross_entropy(scored(model(inputs)), targets) * weights).sum()
+    hidden = model.hidden(inputs, key=key, checkpoint=checkpoint)
     rows = max(1, MAX_LOGITS // model.config.vocab_size)
+    clues = None
+    if "matches" in batch:
+        matches = Matches(*batch["matches"])
+        if inputs.size <= rows and "positions" not in batch:
+            prediction = model.phrases.predict(inputs, hidden, model.head(hidden), matches, NO_STATE)
+            return (_blended(prediction, batch["targets"]).flatten() * weights).sum()
+        surprises = _surprises(model, mx.stop_gradient(hidden), inputs, max(1, rows // len(inputs)))
+        found = phrases.clues(matches, model.phrases.k, surprises, model.config.vocab_size, NO_STATE)
+        clues = [scored(part) for part in found]
+
+    def loss_of(hidden: mx.array, span: slice) -> mx.array:
+        logits = model.head(hidden)
+        if clues is None:
+            return (_cross_entropy(logits, targets[span]) * weights[span]).sum()
+        own = phrases.Clues(*(part[span] for part in clues))
+        prediction = model.phrases.weigh(hidden, phrases.log_softmax(logits), own)
+        return (_blended(prediction, targets[span]) * weights[span]).sum()
+
     if targets.size <= rows:
-        return _whole_loss(model, hidden, targets, weights)
-    return _sliced_loss(model, hidden, targets, weights, rows)
+        return loss_of(scored(hidden), slice(None))
+    return _sliced_loss(model, scored(hidden), loss_of, rows)
 
 
-def _whole_loss(model: LanguageModel, hidden: mx.array, targets: mx.array, weights: mx.array) -> mx.array:
-    logits = model.head(hidden)
+def _cross_entropy(logits: mx.array, targets: mx.array) -> mx.array:
     if mx.default_device() == mx.cpu:
         # Only the GPU kernels accumulate in float32 by themselves.
         logits = logits.astype(mx.float32)
-    return (mx.fast.cross_entropy(logits, mx.stop_gradient(targets)) * weights).sum()
+    return mx.fast.cross_entropy(logits, mx.stop_gradient(targets))
+
+
+def _blended(prediction: phrases.Prediction, targets: mx.array) -> mx.array:
+    """The mixture's loss, with the gradient of a blend of that and the network's own."""
+    mixed, own = prediction.losses(targets)
+    return mixed + NETWORK_SHARE * (own - mixed - mx.stop_gradient(own - mixed))
+
+
+def _surprises(model: LanguageModel, hidden: mx.array, inputs: mx.array, step: int) -> mx.array:
+    state = State.holding(model.phrases.slots)
+    parts: list[mx.array] = []
+    for start in range(0, inputs.shape[1], step):
+        span = slice(start, start + step)
+        piece = mx.depends(hidden[:, span], parts[-1:]) if parts else hidden[:, span]
+        parts.append(phrases.surprise(phrases.log_softmax(model.head(piece)), inputs[:, span], state))
+    return mx.concatenate(parts, axis=1)
 
 
 def _sliced_loss(
-    model: LanguageModel, hidden: mx.array, targets: mx.array, weights: mx.array, rows: int
+    model: LanguageModel, hidden: mx.array, loss_of: Callable[[mx.array, slice], mx.array], rows: int
 ) -> mx.array:
     """Each slice takes its gradients as soon as it has its logits, so they are never kept or recomputed."""
     outside_blocks = {name: tree for name, tree in model.trainable_parameters().items() if name != "layers"}
@@ -39,13 +100,13 @@ def _sliced_loss(
     @mx.value_and_grad
     def one_slice(inputs: list[mx.array], span: slice) -> mx.array:
         model.update(tree_unflatten(list(zip(names, inputs[1:], strict=True))))
-        return _whole_loss(model, inputs[0], targets[span], weights[span])
+        return loss_of(inputs[0], span)
 
     @mx.custom_function
     def loss_and_gradients(hidden: mx.array, *parameters: mx.array) -> tuple[mx.array, ...]:
         totals = [mx.zeros(()), *(mx.zeros(parameter.shape) for parameter in parameters)]
         d_hidden: list[mx.array] = []
-        for start in range(0, targets.size, rows):
+        for start in range(0, len(hidden), rows):
             span = slice(start, start + rows)
             # Without this ordering the scheduler is free to start every slice at once.
             piece = mx.depends(hidden[span], totals + d_hidden[-1:])
