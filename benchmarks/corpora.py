@@ -45,6 +45,12 @@ def shakespeare(tuning: bool = False) -> Split:
 
 
 @functools.cache
+def raw(folder: str, train: str, val: str) -> Split:
+    """Two files, byte for byte."""
+    return _bytes(*(np.fromfile(data_dir() / folder / name, np.uint8) for name in (train, val)))
+
+
+@functools.cache
 def wikitext(full: bool = False) -> Split:
     """The paper's form: lines stripped, empty ones dropped. The stand-in trains on the test split."""
     if full:
