@@ -11,8 +11,8 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from ..errors import UserError
-from ..support.paths import cache_dir
 from ..support.storage import read_json, replacing, write_json
+from .cache import cache_folder
 
 
 class Dataset(NamedTuple):
@@ -64,7 +64,7 @@ def dataset_listing(dataset: Dataset) -> dict[str, int]:
     from huggingface_hub.hf_api import RepoFile
 
     key = hashlib.sha256(f"{dataset.repository}@{dataset.revision}".encode()).hexdigest()[:32]
-    kept = cache_dir() / "listings" / f"{key}.json"
+    kept = cache_folder("listings") / f"{key}.json"
     try:
         with _downloading(f"the data set {dataset.repository}", "--data"):
             entries = HfApi().list_repo_tree(
@@ -75,7 +75,6 @@ def dataset_listing(dataset: Dataset) -> dict[str, int]:
         if kept.is_file():
             return read_json(kept)
         raise
-    kept.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(kept.with_suffix(".lock")):
         write_json(kept, listing)
     return listing
@@ -128,14 +127,13 @@ def hub_tokenizer(repository: str, choices: Sequence[str], extras: Sequence[str]
 
 def minimind_tokenizer() -> Path:
     """MiniMind's `tokenizer.json` at the pinned commit, checked and kept in our cache."""
-    path = cache_dir() / "tokenizers" / "minimind" / "tokenizer.json"
+    path = cache_folder("tokenizers/minimind") / "tokenizer.json"
     settings = path.with_name("tokenizer_config.json")
     if settings.is_file() and path.is_file() and _is_minimind(path.read_bytes()):
         return path
 
     from huggingface_hub import get_session
 
-    path.parent.mkdir(parents=True, exist_ok=True)
     with (
         FileLock(path.with_name("lock")),
         _downloading(f"MiniMind's tokenizer from {MINIMIND_URL}", "--tokenizer"),

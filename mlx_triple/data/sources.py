@@ -10,8 +10,8 @@ from pathlib import Path, PurePath, PurePosixPath
 from filelock import FileLock
 
 from ..errors import UserError
-from ..support.paths import cache_dir
 from . import downloads, folders, format1
+from .cache import cache_folder
 from .config import DATASETS, dataset_name
 from .source_file import Source, extension, format_of
 from .split_names import P, divide
@@ -70,8 +70,7 @@ def _built_in() -> Source:
     # Several topics share their text, and a copy of a held-out passage would leak into training.
     paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].strip().split("\n\n"))
     content = "\n\n".join(paragraphs).encode() + b"\n"
-    path = cache_dir() / f"python-reference-{len(content)}.txt"
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path = cache_folder("texts") / f"python-reference-{len(content)}.txt"
     with FileLock(path.with_suffix(".lock")):
         if not path.is_file() or path.read_bytes() != content:
             path.write_bytes(content)
@@ -199,7 +198,7 @@ def _note_held_out_names(files: list[Path]) -> None:
     parts = divide({Path(file.name): 1 for file in files})
     if parts["train"] and (held := parts["valid"] + parts["test"]):
         names = folders.describe({"named like held-out data": held})
-        logger.info("Training on %s too; --val-data validates on a file instead.", names)
+        logger.info("Training on %s too, since it was given by name.", names)
 
 
 def empty_error(sources: Sequence[Source]) -> UserError:

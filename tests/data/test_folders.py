@@ -146,3 +146,16 @@ def test_held_out_files_are_trained_on_only_by_name_or_for_lack_of_others(tmp_pa
     fill(tmp_path, ["train.txt"])
     assert read_documents(tmp_path / "train.txt", tmp_path / "valid.txt") == ["train.txt", "valid.txt"]
     assert "Training on valid.txt (named like held-out data) too" in notices.text
+
+
+def test_the_built_in_text_needs_no_writable_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLX_TRIPLE_CACHE", str(write(tmp_path / "a file", "") / "cache"))
+    [source] = find_sources([])["train"]
+    assert "assert" in source.path.read_text()
+
+
+def test_an_escape_code_in_a_files_name_does_not_reach_the_terminal(tmp_path, cli):
+    write(tmp_path / "in" / "a\x1b[2J.png", PICTURE)
+    write(tmp_path / "in" / "b\x1b[2J.txt", PICTURE)
+    result = cli("tokenizer", "train", "--data", tmp_path / "in", "--out", tmp_path / "out")
+    assert "[2J.png" in result.err and "[2J.txt" in result.err and "\x1b" not in result.err
