@@ -138,7 +138,7 @@ def test_a_text_about_as_long_as_the_context_trains(tmp_path, length):
     step = WindowSource(corpus.train, 4, 32).step(0)
     [batch] = eval_batches(corpus.val, 4, 32)
     assert step.batches[0].inputs.shape == batch.inputs.shape == (4, 32)
-    assert (step.total_weight, batch.weights.sum()) == (4 * (length - 3), 3)
+    assert (step.total_weight, batch.weights.sum()) == (4 * (length - 4), 3)
 
 
 def test_data_that_cannot_be_divided_or_scored(tmp_path):

@@ -79,7 +79,7 @@ def test_every_passage_is_found_and_little_else(tmp_path, tokenizer, monkeypatch
     if first.byte_lengths is None or second.byte_lengths is None:
         pytest.skip("this tokenizer cannot spell the letters")
     record = passages.make_record(first.documents, first.documents.everything, dense)
-    found = passages.find(second.documents, second.documents.everything, record, dense)
+    found = passages.find(second.documents, second.documents.everything, record, not dense)
     rest = "".join(texts_of(second.stream(ranges.subtract(second.documents.everything, found)), tokenizer))
     assert rest.isupper() and len(rest) >= 8 * (500 - 2 * passages.BLOCK)
 
@@ -115,6 +115,20 @@ def test_random_mixtures_of_copies(tmp_path, seed):
     path = write(tmp_path / "a.jsonl", json_lines(rows))
     corpus = prepare(path, val_fraction=draw.choice([0.02, 0.05, 0.3]))
     assert_unseen(corpus.val, corpus.train)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_passages_that_a_held_out_stretch_cuts_in_two(tmp_path, seed):
+    draw, text = random.Random(seed), letters(1500, seed)
+    quotes = "".join(text[at : at + 200] for at in draw.sample(range(1300), 6))
+    corpus = prepare(write(tmp_path / "a.txt", text + quotes), val_fraction=0.3)
+    assert_unseen(corpus.val, corpus.train)
+    assert len(set(phrases(corpus.val))) > 0.7 * len(phrases(corpus.val))
+
+
+@pytest.mark.parametrize("held", [40, 95, 96, 97])
+def test_a_short_stretch_stays_apart_from_the_text_around_it(tmp_path, held):
+    assert len(prepare(write(tmp_path / "a.txt", letters(10 * held - 2)), val_fraction=0.1).val) == held
 
 
 def test_copies_are_found_in_any_tokenizer(tmp_path, shared_data):

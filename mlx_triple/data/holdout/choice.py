@@ -17,6 +17,8 @@ MOST_STRETCHES = 32
 SMALL_STRETCH_TOKENS, SMALL_STRETCHES = 256, 4
 # Of a corpus that is mostly copies, at most this much is held out: it takes a record entry for each byte.
 MOST_COPIED_TOKENS = 1 << 19
+# In a corpus up to this size a few dozen tokens can move the loss, so it gets searches that cost more.
+THOROUGH_TOKENS = 1 << 21
 
 
 class Division(NamedTuple):
@@ -40,9 +42,9 @@ def divide(
         fresh = ranges.subtract(usable, find(documents, usable, inherited))
         wanted = _spread(documents, fresh, amount / max(ranges.total(fresh), 1), rows)
 
-    division = _without_repeats(documents, ranges.subtract(usable, wanted), wanted)
+    division = _without_repeats(documents, ranges.subtract(usable, wanted), wanted, inherited)
     if 2 * ranges.total(division.val) < ranges.total(wanted):
-        other = _with_copies_cut(documents, usable, wanted, division.record, fraction, rows)
+        other = _with_copies_cut(documents, usable, wanted, division.record, inherited, fraction, rows)
         if other and ranges.total(other.val) > ranges.total(division.val):
             division = other
     if not len(division.train) or ranges.total(division.val) < min(SHORTEST_DIVISIBLE, max(amount / 2, 2)):
@@ -56,17 +58,36 @@ def without_matches(documents: Documents, part: np.ndarray, record: np.ndarray) 
     return rest[ranges.lengths(rest) > 1]
 
 
-def _without_repeats(documents: Documents, train: np.ndarray, val: np.ndarray) -> Division:
+def _without_repeats(
+    documents: Documents, train: np.ndarray, val: np.ndarray, inherited: np.ndarray
+) -> Division:
     record = make_record(documents, train)
-    # A second copy of a held-out row would be scored with the first as its context.
-    pieces = ranges.cut(without_matches(documents, val, record), documents.bounds)
-    distinct: dict[bytes, int] = {}
+    val = without_matches(documents, val, record)
+    if len(documents.codes) < THOROUGH_TOKENS:
+        # Two quotations may overlap by less than a passage, and be known as copies only through their source.
+        rest = ranges.subtract(documents.everything, ranges.union(train, val))
+        known = ranges.union(find(documents, rest, record), find(documents, rest, inherited))
+        val = without_matches(documents, val, make_record(documents, known))
+    return Division(train, _distinct(documents, val), record)
+
+
+def _distinct(documents: Documents, val: np.ndarray) -> np.ndarray:
+    """`val` with each row and stretch once: a second copy would be scored with the first as its context."""
+    pieces = ranges.cut(val, documents.bounds)
+    firsts: dict[bytes, int] = {}
     for number, (start, stop) in enumerate(pieces.tolist()):
         digest = hashlib.blake2b(unpack(documents.codes[start:stop])[0].data, digest_size=8).digest()
-        distinct.setdefault(digest, number)
-        if number % 64 == 0:
+        firsts.setdefault(digest, number)
+        if number % 64 == 0 or stop - start > STRETCH_TOKENS:
             advise(documents.codes)
-    return Division(train, ranges.union(pieces[list(distinct.values())]), record)
+    pieces = pieces[list(firsts.values())]
+    if ranges.total(pieces) > MOST_COPIED_TOKENS or len(pieces) < 2:
+        return ranges.union(pieces)
+    # Copies that overlap in part matter only where little is held out.
+    kept, *groups = np.array_split(pieces, min(len(pieces), 8))
+    for group in groups:
+        kept = ranges.union(kept, without_matches(documents, group, make_record(documents, kept)))
+    return kept
 
 
 def _with_copies_cut(
@@ -74,6 +95,7 @@ def _with_copies_cut(
     usable: np.ndarray,
     wanted: np.ndarray,
     record: np.ndarray,
+    inherited: np.ndarray,
     fraction: float,
     rows: bool,
 ) -> Division | None:
@@ -87,13 +109,19 @@ def _with_copies_cut(
     near = 1 + count_copies(documents, sample, record, reach=True)
     edges = np.flatnonzero(np.diff(near <= 3 * np.quantile(near, 0.25), prepend=False, append=False))
     rare = ranges.select(sample, edges.reshape(-1, 2))
-    amount = max(fraction * size / typical, SHORTEST_DIVISIBLE)
-    val = _spread(documents, rare, amount / ranges.total(rare), rows)
-    cut = find(documents, usable, make_record(documents, val, dense=True), dense=True)
-    train = ranges.subtract(usable, ranges.union(val, cut))
-    if ranges.total(train) < size * max(0.85 - 2 * fraction, 0.25):
-        return None
-    return _without_repeats(documents, train, val)
+    amounts = {max(fraction * size / typical / fewer, SHORTEST_DIVISIBLE) for fewer in (1, 3, 9)}
+    for amount in sorted(amounts, reverse=True):
+        val = _spread(documents, rare, amount / ranges.total(rare), rows)
+        cut = val
+        for _ in range(2 if size < THOROUGH_TOKENS else 1):  # its copies, then theirs
+            copies = find(documents, usable, make_record(documents, cut, dense=True), size < THOROUGH_TOKENS)
+            cut = ranges.union(cut, copies)
+            if size - ranges.total(cut) < size * max(0.85 - 2 * fraction, 0.25):
+                break
+            division = _without_repeats(documents, ranges.subtract(usable, cut), val, inherited)
+            if ranges.total(division.val) >= max(ranges.total(val) / 2, SHORTEST_DIVISIBLE):
+                return division
+    return None
 
 
 def _spread(documents: Documents, allowed: np.ndarray, share: float, rows: bool) -> np.ndarray:
@@ -118,8 +146,7 @@ def _stretches(allowed: np.ndarray, share: float, bounds: np.ndarray) -> np.ndar
     held = max(round(size * share), SHORTEST_DIVISIBLE // 4)
     few = min(max(held // SMALL_STRETCH_TOKENS, 1), SMALL_STRETCHES)
     count = min(max(held // STRETCH_TOKENS, few), MOST_STRETCHES)
-    # A record tells the text on one side of a stretch from that on the other only by whole blocks.
-    starts = _places(size, count, held // count) if size > 2 * PASSAGE else np.array([size - held])
+    starts = _places(size, count, held // count)
     stretches = ranges.select(allowed, np.stack([starts, starts + held // count], axis=1))
     # An end moves to a document's edge if one is near.
     after = bounds.searchsorted(stretches).clip(1, len(bounds) - 1)

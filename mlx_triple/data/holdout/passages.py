@@ -49,10 +49,10 @@ def merge_records(*records: np.ndarray) -> np.ndarray:
     return _sorted(records, unique=True)
 
 
-def find(documents: Documents, part: np.ndarray, record: np.ndarray, dense: bool = False) -> np.ndarray:
-    """The tokens of `part` that lie in a passage or row of the record. `dense` is as it was made."""
+def find(documents: Documents, part: np.ndarray, record: np.ndarray, dense: bool = True) -> np.ndarray:
+    """The tokens of `part` that lie in a passage or row of the record. It or the search must be `dense`."""
     windows = _windows(documents, part) if len(record) else ()
-    found = [ranges.union(window.matches(record, not dense)[0]) for window in windows]
+    found = [ranges.union(window.matches(record, dense)[0]) for window in windows]
     return ranges.intersect(part, ranges.union(*found))
 
 
@@ -142,15 +142,18 @@ class _Window:
             low = np.maximum(pieces[:, 0] - PASSAGE + 2, begin)
             counts = np.minimum(pieces[:, 1] + BLOCK - 1, end - BLOCK + 1) - low
         else:
-            low, counts = pieces[:, 0], -(-ranges.lengths(pieces) // BLOCK)
+            # One block lies on either side of a piece, for a passage that only begins or ends in it.
+            inner = -(-ranges.lengths(pieces) // BLOCK)
+            before, after = pieces[:, 0] > begin, pieces[:, 1] < end
+            low, counts = pieces[:, 0] - BLOCK * before, before + inner + after
         counts[whole] = 1
         piece = np.repeat(np.arange(len(pieces)), counts)
         number = np.arange(len(piece)) - (counts.cumsum() - counts)[piece]
-        if dense:
-            starts = low[piece] + number
-        else:
-            # The last block ends with its piece. Where the piece is shorter, it takes in what surrounds it.
-            starts = np.minimum(low[piece] + BLOCK * number, pieces[piece, 1] - BLOCK).clip(begin[piece])
+        starts = low[piece] + number * (1 if dense else BLOCK)
+        if not dense:
+            stops = pieces[piece, 1]
+            starts = np.where(starts < stops, np.minimum(starts, stops - BLOCK), stops)
+            starts = starts.clip(begin[piece], end[piece] - BLOCK)
         single = whole[piece]
         starts[single] = begin[whole]
 
@@ -177,10 +180,10 @@ class _Window:
     def matches(self, record: np.ndarray, dense: bool, reach: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that each block found in `record` stands for, and the number of its entries there."""
         starts, document, entries = self.blocks(dense)
-        keys, key = np.unique(entries & ~_LOW_BITS, return_inverse=True)
+        keys, inverse = np.unique(entries & ~_LOW_BITS, return_inverse=True)
         counts, low, high = _look_up(keys, record)
-        hit = counts[key] > 0
-        starts, document, key = starts[hit], document[hit], key[hit]
+        hit, side = np.nonzero(counts[inverse])
+        starts, document, key = starts[hit], document[hit], (inverse[hit], side)
         spans = np.stack([low[key], high[key]], axis=1)
         spans = starts[:, None] + (spans if reach else spans.clip(0, BLOCK))
         limits = np.stack([self.edges[document], self.edges[document + 1]], axis=1)
@@ -191,17 +194,20 @@ class _Window:
 
 
 def _look_up(keys: np.ndarray, record: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each of the sorted `keys`: the number of its entries, and their furthest reach back and ahead."""
-    counts = np.zeros(len(keys), np.int64)
-    low, high = np.full(len(keys), _REACH_MASK), np.zeros(len(keys), np.int64)
+    """For each of the sorted `keys`: the number of its entries, and their furthest reach back and ahead.
+
+    Entries whose text begins after the block does have a column of their own, since a gap may precede them.
+    """
+    counts, high = np.zeros((2, len(keys), 2), np.int32)
+    low = np.full_like(counts, _REACH_MASK)
     for block in blocks(record):
         first, stop = keys.searchsorted(block[0] & ~_LOW_BITS), keys.searchsorted(block[-1], side="right")
         starts = block.searchsorted(keys[first:stop])
         hit = np.flatnonzero(block[starts] <= keys[first:stop] | _LOW_BITS)
         spans = np.stack([starts[hit], block.searchsorted(keys[first + hit] | _LOW_BITS, side="right")], 1)
-        key = np.repeat(first + hit, ranges.lengths(spans))
-        reach = (block[ranges.positions(spans)] & _LOW_BITS).astype(np.int64)
-        counts[first + hit] += ranges.lengths(spans)
-        np.minimum.at(low, key, reach >> _REACH_BITS)
-        np.maximum.at(high, key, reach & _REACH_MASK)
+        reach = (block[ranges.positions(spans)] & _LOW_BITS).astype(np.int32)
+        key = 2 * np.repeat(first + hit, ranges.lengths(spans)) + (reach >> _REACH_BITS > BLOCK)
+        np.add.at(counts.ravel(), key, np.int32(1))
+        np.minimum.at(low.ravel(), key, reach >> _REACH_BITS)
+        np.maximum.at(high.ravel(), key, reach & _REACH_MASK)
     return counts, low - BLOCK, high - BLOCK

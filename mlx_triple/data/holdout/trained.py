@@ -84,6 +84,7 @@ def _rebuilt_record(
     progress: Progress | None,
 ) -> np.ndarray:
     """Exact if the files are found as they were. Otherwise all that is left of them counts as trained on."""
+    logger.info("Reading the data of %s, to find what it was trained on.", folder)
     notes: dict[str, Any] = {}
     for path in sorted(folder.glob("optimizer-*.safetensors"))[-1:]:
         with suppress(UserError):
