@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    run: Annotated[Path, typer.Argument(help="A run folder or Hub id.")],
     data: Annotated[list[str], typer.Option(help="A file, a folder or a dataset name; repeatable.")],
     seq_len: Annotated[
         int | None,
@@ -55,8 +55,8 @@ def evaluate(
         raise UserError("--stream has no windows; leave out --seq-len")
     if plot:
         plots.check_plot_path(plot)
+    title, run = run.resolve().name, runs.locate(run)
     model, tokenizer = runs.load(run)
-    run = run.expanduser()
     window = None if stream else seq_len or trained_length(run)
     if window:
         model.config.check_length(window)
@@ -102,9 +102,7 @@ def evaluate(
     if plot:
         lines = {label: _line(points) for label, points in curves.items()}
         xlabel = "position in the text" if stream else "position in the window (tokens of context)"
-        plots.line_plot(
-            plot, lines, xlabel=xlabel, ylabel="loss (nats a token)", title=run.resolve().name, logx=True
-        )
+        plots.line_plot(plot, lines, xlabel=xlabel, ylabel="loss (nats a token)", title=title, logx=True)
         console.print(f"Drew {plot}")
 
 

@@ -40,7 +40,7 @@ class Trained(NamedTuple):
 
 def settings_folder(run: Path) -> Path | None:
     """The folder that holds a model's training settings: its own, or for `best` the one above it."""
-    places = [run, run.resolve().parent] if run.resolve().name in ("best", "latest") else [run]
+    places = [run, run.resolve().parent] if run.resolve().name == "best" else [run]
     return next((place for place in places if (place / SETTINGS).is_file()), None)
 
 

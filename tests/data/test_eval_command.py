@@ -1,0 +1,64 @@
+"""`train` and `eval` together: the figures count only text that the weights have not read."""
+
+import math
+
+import pytest
+
+from mlx_triple.data.corpus import load_stream
+from tests.data.support import BYTES, json_lines, letters, write
+
+TINY = (
+    "--d-model",
+    32,
+    "--layers",
+    1,
+    "--heads",
+    2,
+    "--state-dim",
+    4,
+    "--batch-size",
+    8,
+    "--sample-tokens",
+    0,
+)
+
+
+@pytest.fixture
+def train(cli, tmp_path):
+    def run(name, data, *flags):
+        return cli("train", *TINY, "--data", data, "--out", tmp_path / name, *flags, "--json").json
+
+    return run
+
+
+def test_random_letters_keep_their_entropy_however_they_are_copied_or_grown(cli, train, tmp_path):
+    text, data, run = letters(400), tmp_path / "in", tmp_path / "run"
+    write(data / "a.txt", text)
+    write(data / "b.txt", text[7:])
+    flags = ("--seq-len", 16, "--val-fraction", 0.2, "--learning-rate", 0.02, "--steps-per-eval", 0)
+    summary = train("run", data, "--iters", 120, *flags)
+    assert summary["train_loss"] / math.log(2) < 3 and summary["val_bits_per_byte"] > 4.6
+
+    held, everything = (cli("eval", run, "--data", data, *more, "--json") for more in ([], ["--all"]))
+    assert held.json["loss"] == pytest.approx(summary["val_loss"], rel=1e-4) and "--all" in held.err
+    assert everything.json["tokens"] == len(load_stream(data, BYTES)) - 2
+    assert everything.json["bits_per_byte"] < 4.6 and everything.json["tokens_left_out"] == 0
+
+    grown = write(tmp_path / "grown.txt", letters(100, 1) + text + letters(100, 2))
+    assert cli("eval", run, "--data", grown, "--json").json["bits_per_byte"] > 4.6
+    assert train("next", grown, "--init-from", run, "--iters", 1, *flags)["val_bits_per_byte"] > 4.6
+    other = cli("eval", run, "--data", write(tmp_path / "other.txt", letters(300, 3)), "--json")
+    assert other.json["tokens"] == 301 and not other.err
+
+
+def test_chats_are_scored_on_their_replies_after_the_whole_prompt(cli, train, tmp_path):
+    def rows(seeds, length):
+        return json_lines({"prompt": letters(length, seed), "completion": "Yes."} for seed in seeds)
+
+    data, run = write(tmp_path / "a.jsonl", rows(range(40), 150)), tmp_path / "run"
+    summary = train("run", data, "--iters", 1)
+    held = cli("eval", run, "--data", data, "--json").json
+    assert (held["tokens"], held["loss"]) == (2 * 5, pytest.approx(summary["val_loss"], rel=1e-4))
+    longer = write(tmp_path / "b.jsonl", rows([98, 99], 400) + rows([0], 150))
+    assert cli("eval", run, "--data", longer, "--json").json["tokens"] == 2 * 5
+    assert cli("eval", run, "--data", longer, "--no-mask-prompt", "--json").json["tokens"] > 800
