@@ -9,6 +9,7 @@ COMMANDS = (
     "chat",
     "eval",
     "profile",
+    "compare",
     "recall",
     "serve",
     "export",

@@ -65,7 +65,7 @@ def profile(
 ) -> None:
     """Measure tokens/s and peak memory for each model and sequence length."""
     from mlx_triple import profiling
-    from mlx_triple.models.cost import EQUAL_WITHIN
+    from mlx_triple.models.cost import are_equal
     from mlx_triple.support import plots
 
     if plot:
@@ -115,7 +115,8 @@ def profile(
         )
         console.print(f"{setting}; median of {repeats}; spread is the range of the samples over their median")
     counts = [row.parameters for row in rows]
-    if (gap := max(counts) / min(counts) - 1) > EQUAL_WITHIN:
+    if not are_equal(counts):
+        gap = max(counts) / min(counts) - 1
         console.print(f"The models are not of one size: their parameters differ by {gap:.0%}.")
     for name, reason in {row.arch: row.unfused_attention for row in rows if row.unfused_attention}.items():
         console.print(f"MLX does not fuse the attention of {name} here: {reason}.")

@@ -1,7 +1,7 @@
 """What a model costs: parameters and arithmetic."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import mlx.nn as nn
@@ -22,6 +22,10 @@ def parameters_of(config: ModelConfig) -> int:
     return count_parameters(make_model(config))
 
 
+def are_equal(counts: Collection[int]) -> bool:
+    return max(counts) <= (1 + EQUAL_WITHIN) * min(counts)
+
+
 def match_parameters(configs: Sequence[ModelConfig]) -> list[ModelConfig]:
     """Each with the FFN width that brings its parameters nearest to `triple`'s, or else to the first's."""
     target = parameters_of(next((config for config in configs if config.arch == "triple"), configs[0]))
@@ -29,8 +33,15 @@ def match_parameters(configs: Sequence[ModelConfig]) -> list[ModelConfig]:
     def matched(config: ModelConfig) -> ModelConfig:
         own, wider = parameters_of(config), replace(config, ffn_ratio=config.ffn_ratio + 8)
         per_unit = (parameters_of(wider) - own) / (wider.ffn_width - config.ffn_width)
-        width = max(8, 8 * round((config.ffn_width + (target - own) / per_unit) / 8))
-        return config if own == target else replace(config, ffn_ratio=width / config.d_model)
+        exact = config.ffn_width + (target - own) / per_unit
+        # Products are fastest at multiples of 8, which are too far apart only in the smallest models.
+        multiple = 8 if abs(8 * round(exact / 8) - exact) * per_unit < 0.4 * EQUAL_WITHIN * target else 1
+        width = multiple * max(1, round(exact / multiple))
+        return (
+            config
+            if own == target
+            else replace(config, ffn_ratio=width / config.d_model, ffn_multiple=multiple)
+        )
 
     return [matched(config) for config in configs]
 
