@@ -31,6 +31,10 @@ def evaluate(
     everything: Annotated[
         bool, typer.Option("--all", help="Also score the text that the run was trained on.")
     ] = False,
+    context: Annotated[
+        list[str] | None,
+        typer.Option(help="Files or folders that the phrase lookup may read, less the scored text."),
+    ] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw loss by position into this image.")] = None,
     mask_prompt: Annotated[
         bool | None, typer.Option(help="Score only the replies of chats.", show_default="as trained")
@@ -45,6 +49,7 @@ def evaluate(
     from rich.progress import Progress
 
     from mlx_triple import runs
+    from mlx_triple.data.context import check_lookup, load_context
     from mlx_triple.data.conversations import longest_chat
     from mlx_triple.data.holdout.scoring import load_unseen, reading_of
     from mlx_triple.evaluation_text import evaluate_text
@@ -60,6 +65,8 @@ def evaluate(
     window = None if stream else seq_len or trained_length(run)
     if window:
         model.config.check_length(window)
+    if context:
+        check_lookup(model.config)
     reading = reading_of(
         run, runs.read_config(run)["format_version"], data, encoding, text_field, mask_prompt
     )
@@ -75,8 +82,9 @@ def evaluate(
             if not seq_len and not unseen.is_run_split:
                 window = unseen.chat_length(longest_chat(model.config))
             text, protocol = unseen.rows(window), f"conversations of up to {window:,}"
+        index = load_context(context, tokenizer, encoding=encoding, without=text) if context else None
         bar.reset(task, description="Scoring")
-        metrics, by_position, _ = evaluate_text(model, text, window, advance)
+        metrics, by_position, _ = evaluate_text(model, text, window, advance, context=index)
         curves = {protocol: by_position}
         if plot and stream:
             # Parts of a text differ in difficulty, so only the gap to this curve shows what context buys.
@@ -84,7 +92,7 @@ def evaluate(
             trained = trained_length(run)
             curves[f"windows of {trained:,}"] = evaluate_text(model, text, trained, advance).by_offset
     if json:
-        details = {"seq_len": window, "tokens_left_out": unseen.left_out}
+        details = {"seq_len": window, "tokens_left_out": unseen.left_out, "context": context or []}
         emit_json(metrics._asdict() | details | {"by_position": [row._asdict() for row in by_position]})
     else:
         rows = [
@@ -96,7 +104,7 @@ def evaluate(
             ("perplexity", f"{metrics.perplexity:,.2f}"),
             ("accuracy", f"{metrics.accuracy:.2%}"),
             ("tokens", f"{metrics.tokens:,}"),
-            ("context", protocol),
+            ("context", protocol + (", and --context" if context else "")),
         ]
         print_table(["", ""], rows)
     if plot:

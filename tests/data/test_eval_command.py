@@ -62,3 +62,22 @@ def test_chats_are_scored_on_their_replies_after_the_whole_prompt(cli, train, tm
     longer = write(tmp_path / "b.jsonl", rows([98, 99], 400) + rows([0], 150))
     assert cli("eval", run, "--data", longer, "--json").json["tokens"] == 2 * 5
     assert cli("eval", run, "--data", longer, "--no-mask-prompt", "--json").json["tokens"] > 800
+
+
+def test_context_helps_by_its_phrases_and_never_gives_the_scored_text_away(cli, train, tmp_path):
+    book, run = write(tmp_path / "book.txt", letters(6000)), tmp_path / "run"
+    train("run", book, "--iters", 20, "--seq-len", 16)
+
+    def bits(data, context, *flags):
+        return cli("eval", run, "--data", data, "--context", context, *flags, "--json").json["bits_per_byte"]
+
+    assert bits(book, book, "--stream") > 4.6 and bits(book, book, "--all") > 4.6
+    text = letters(600, 1)
+    other = write(tmp_path / "other.txt", text)
+    assert bits(other, write(tmp_path / "quote.txt", letters(300, 2) + text), "--stream") > 4.6
+    phrases = " ".join(text[at : at + 60] for at in range(0, 600, 60))
+    assert bits(other, write(tmp_path / "phrases.txt", phrases), "--stream") < 3
+
+    train("plain", book, "--iters", 1, "--arch", "transformer")
+    refused = cli("eval", tmp_path / "plain", "--data", book, "--context", book)
+    assert refused.code == 1 and "phrase lookup" in refused.err
