@@ -41,8 +41,9 @@ def passes(scratch: Path, _: argparse.Namespace) -> Table:
         name = f"{epochs or 10} passes, decay {_settings(out)['weight_decay']}" + " (the default)" * (
             not epochs
         )
-        rows.append([name, run.step, f"{read_metrics(out)[-1]['val_loss']:.3f}", f"{run.val_loss:.3f}"])
-    return ["20 kB of Shakespeare", "Steps", "Last step", "The run's model"], rows
+        losses = read_metrics(out)[-1]["val_loss"], run.val_loss, run.val_loss_with_context
+        rows.append([name, run.step, *(f"{loss:.3f}" for loss in losses)])
+    return ["20 kB of Shakespeare", "Steps", "Last step", "The run's model", "with context"], rows
 
 
 def corpora(scratch: Path, _: argparse.Namespace) -> Table:

@@ -25,6 +25,8 @@ TRAINING_PANEL = "Training (defaults follow --arch and --size)"
 # A field that is not here brings its own help. The model's other fields are set in a config file only.
 HELP = {
     common.MODEL_PANEL: {
+        "phrase_lookup": "Also predict by copying what followed the same phrase before. On for triple.",
+        "history": "Tokens that the phrase lookup reads back. Default: 65,536.",
         "dropout": "Share of activations dropped in training.",
         "max_positions": "Length of the position table, in models that have one: at least --seq-len.",
         "init_from": "Tune this run or Hub id: its weights, shape and tokenizer, at a lower rate.",

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..data.batches import PASS_TOKENS_PER_ROW, BatchSource, WindowSource
 from ..data.corpus import Corpus
+from ..data.histories import WithHistories
 from ..data.stream import TokenStream
 from ..errors import UserError
 from ..models.config import ModelConfig
@@ -76,7 +77,10 @@ def plan_steps(settings: Settings, corpus: Corpus) -> tuple[BatchSource, Setting
         if (steps := math.ceil(options.epochs * windows.steps_per_epoch)) > LARGEST:
             raise UserError(f"--epochs {options.epochs:g} is more than {LARGEST:.0e} steps")
         recipe = replace(recipe, iters=steps)
-    source, recipe = make_source(settings.trie, corpus.train, settings.model, recipe, options.seed, windows)
+    source: BatchSource = windows
+    if settings.model.phrase_lookup:
+        source = WithHistories(windows, corpus.train, settings.model.history, options.seed)
+    source, recipe = make_source(settings.trie, corpus.train, settings.model, recipe, options.seed, source)
     if recipe.warmup is None:
         recipe = replace(recipe, warmup=round(DEFAULT_WARMUP_SHARE * recipe.iters))
     settings = replace(settings, recipe=recipe)

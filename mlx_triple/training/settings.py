@@ -169,7 +169,8 @@ def new_settings(
     recipe = make_recipe(arch, size, **overrides)
 
     if start:
-        model = replace(start, dropout=shape.pop("dropout", start.dropout))
+        # No weight depends on these.
+        model = replace(start, **{name: shape.pop(name) for name in ("dropout", "history") if name in shape})
         _refuse_changes(shape, start.to_dict(), "--init-from keeps the shape of its model")
         length = trained_length or min(recipe.seq_len, model.max_positions or recipe.seq_len)
         tuning: dict[str, Any] = {"learning_rate": TUNING_RATE * recipe.learning_rate, "seq_len": length}
@@ -181,6 +182,8 @@ def new_settings(
             model = make_config(**{**shape, "arch": arch, "size": options.size, "query": "token"})
         if model.max_positions and "max_positions" not in shape:
             model = replace(model, max_positions=max(model.max_positions, recipe.seq_len))
+    if "history" in given and not model.phrase_lookup:
+        raise UserError("--history is the reach of the phrase lookup, so it needs --phrase-lookup")
     model.check_length(recipe.seq_len)
     trie.check_model(model)
     trie.check_context(recipe.seq_len)

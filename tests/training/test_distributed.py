@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 from mlx_triple.training.job import train
@@ -74,3 +75,13 @@ def test_one_batch_two_micro_batches_and_two_processes_give_the_same_updates(tmp
     assert_close(first_moments(shared), first_moments(whole), 1e-4)
     for got, expected in zip(untimed_rows(shared), untimed_rows(whole), strict=True):
         assert got == pytest.approx(expected, rel=1e-4)
+
+
+def test_two_processes_give_the_lookup_the_histories_that_one_does(tmp_path, no_plots):
+    settings = {"optimizer": "adamw", "iters": 2, "learning_rate": 1e-4}
+    whole, shared, short = (tmp_path / name for name in ("whole", "shared", "short"))
+    train(whole, **TINY | settings)
+    train(short, history=1, **TINY | settings)
+    launch(*flags(out=shared, **settings))
+    assert_close(first_moments(shared), first_moments(whole), 1e-4)
+    assert np.abs(first_moments(short) - first_moments(whole)).max() > 1e-3

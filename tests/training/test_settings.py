@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from mlx_triple import ARCHITECTURES, SIZES, UserError
+from mlx_triple import ARCHITECTURES, SIZES, UserError, runs
 from mlx_triple.cli.train_options import setting_parameters
 from mlx_triple.models.config import make_config
 from mlx_triple.training.config_file import read_config_file
@@ -93,3 +93,17 @@ def test_a_run_that_starts_from_another_takes_its_length_and_a_quarter_of_its_si
     assert (chosen.learning_rate, chosen.seq_len) == (0.1, 7)
     with pytest.raises(UserError, match="its --size is base, not large"):
         new_settings({"size": "large"}, start)
+
+
+def test_the_lookup_has_flags_and_routing_gives_triple_keys_and_values(cli, no_plots):
+    def config(out, *words):
+        assert cli("train", "--out", out, *flags(iters=1), *words, "--json").json["step"] == 1
+        return runs.model_config(out)
+
+    assert not config("without", "--no-phrase-lookup").phrase_lookup
+    assert config("short", "--history=100").history == 100
+    assert config("longer", "--init-from=short", "--history=200").history == 200
+    assert config("routed", "--routing=static", "--routing-depth=3").query == "token"
+    assert new_settings({"arch": "transformer-modern", "phrase_lookup": True}).model.phrase_lookup
+    with pytest.raises(UserError, match="needs --phrase-lookup"):
+        new_settings({"arch": "transformer", "history": 100})
