@@ -10,7 +10,9 @@ import mlx.core as mx
 import numpy as np
 
 from . import ops
-from .data.batches import Batch, Step
+from .data.batches import BatchSource, WindowSource
+from .data.histories import WithHistories
+from .data.stream import TokenStream
 from .errors import UserError
 from .generation import step as decoding
 from .models import build
@@ -189,22 +191,21 @@ def make_model(config: ModelConfig, workload: Workload) -> LanguageModel:
     return model
 
 
-class RandomTokens:
-    """A batch source that gives the same uniformly random batch at every step."""
-
-    def __init__(self, vocab_size: int, workload: Workload) -> None:
-        shape = (workload.batch_size, workload.seq_len + 1)
-        tokens = np.random.default_rng(0).integers(vocab_size, size=shape, dtype=np.int32)
-        self.batch = Batch(tokens[:, :-1], tokens[:, 1:], np.ones(tokens[:, 1:].shape, np.float32))
-
-    def step(self, index: int) -> Step:
-        return Step([self.batch], self.batch.weights.size)
+def random_tokens(config: ModelConfig, *shape: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(config.vocab_size, size=shape, dtype=np.int32)
 
 
-def make_trainer(model: LanguageModel, workload: Workload) -> Trainer:
-    """Every architecture gets the same recipe, so that the optimizer favours none."""
+def make_trainer(model: LanguageModel, workload: Workload, text: np.ndarray | None = None) -> Trainer:
+    """On windows of `text`, with the lookup's histories. One recipe serves all, so that it favours none."""
+    config = model.config
+    if text is None:
+        text = random_tokens(config, 4 * config.history + workload.batch_size * (workload.seq_len + 1))
+    stream = TokenStream.from_tokens(text, np.ones(config.vocab_size, np.int32))
+    source: BatchSource = WindowSource(stream, workload.batch_size, workload.seq_len, 0)
+    if config.phrase_lookup:
+        source = WithHistories(source, stream, config.history, 0)
     recipe = make_recipe("triple", optimizer=workload.optimizer, iters=10**9)
-    return Trainer(model, recipe, RandomTokens(model.config.vocab_size, workload), dtype=workload.dtype)
+    return Trainer(model, recipe, source, dtype=workload.dtype)
 
 
 def _build(config: ModelConfig, workload: Workload, facts: dict[str, Any]) -> Job:
@@ -212,16 +213,20 @@ def _build(config: ModelConfig, workload: Workload, facts: dict[str, Any]) -> Jo
     if workload.mode == "train":
         trainer = make_trainer(model, workload)
         return lambda steps: list(trainer.run(trainer.step + steps))
-    tokens = mx.array(RandomTokens(config.vocab_size, workload).batch.inputs)
+    tokens = mx.array(random_tokens(config, workload.batch_size, workload.seq_len))
     if workload.mode == "forward":
         return evaluating(forward_pass(model), tokens)
 
     cache = model.make_cache()
-    for piece in mx.split(tokens, list(range(PREFILL_CHUNK, workload.seq_len, PREFILL_CHUNK)), axis=1):
-        model(piece, cache)
-        mx.eval([part.state for part in cache])
+    prefill(model, tokens, cache)
     facts["cache_bytes"] = sum(part.nbytes for part in cache)
     return _decoding(model, cache, mx.array(tokens[:, -1:].tolist()))
+
+
+def prefill(model: LanguageModel, tokens: mx.array, cache: list[Any]) -> None:
+    for start in range(0, tokens.shape[1], PREFILL_CHUNK):
+        model.read(tokens[:, start : start + PREFILL_CHUNK], cache)
+        mx.eval([part.state for part in cache])
 
 
 def forward_pass(model: LanguageModel) -> Callable[[mx.array], mx.array]:

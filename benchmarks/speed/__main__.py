@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from .. import common
-from . import commands, kernels, models, report, scaling, settings, traffic
+from . import commands, kernels, lookup, models, report, scaling, settings, traffic
 
 SECTIONS = {
     "models": models,
     "scaling": scaling,
+    "lookup": lookup,
     "kernels": kernels,
     "traffic": traffic,
     "commands": commands,

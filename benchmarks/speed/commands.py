@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,7 +53,12 @@ def write_text(path: Path, size: int) -> None:
             file.write(lines[: size - file.tell()])
 
 
-def _seconds(template: str, folder: Path) -> float:
+class Usage(NamedTuple):
+    seconds: float
+    peak_bytes: int  # resident
+
+
+def execute(template: str, folder: Path) -> Usage:
     paths = {
         "run": folder / "run",
         "out": Path(tempfile.mkdtemp(dir=folder)) / "out",
@@ -66,11 +71,15 @@ def _seconds(template: str, folder: Path) -> float:
         *(word.format(**paths) for word in shlex.split(template)),
     ]
     environment = {**os.environ, "MLX_TRIPLE_CACHE": str(folder / "cache")}
-    started = time.perf_counter()
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"`mlx-triple {template}` failed:\n{done.stderr[-2000:]}")
-    return time.perf_counter() - started
+    with tempfile.TemporaryFile() as log:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=log)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        if process.returncode:
+            log.seek(0)
+            sys.exit(f"`mlx-triple {template}` failed:\n{log.read()[-2000:].decode(errors='replace')}")
+    return Usage(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
 def tasks(settings: Settings) -> Iterator[Task]:
@@ -85,7 +94,7 @@ def tasks(settings: Settings) -> Iterator[Task]:
 def _workspace() -> tempfile.TemporaryDirectory[str]:
     """A folder with a trained run, which lasts as long as this object."""
     folder = tempfile.TemporaryDirectory()
-    _seconds("train --out {run} --size tiny --iters 1", Path(folder.name))
+    execute("train --out {run} --size tiny --iters 1", Path(folder.name))
     return folder
 
 
@@ -95,7 +104,7 @@ def _measure(template: str, size: int | None, settings: Settings, workspace: Any
     shutil.rmtree(folder / "cache", ignore_errors=True)
     times: list[float] = []
     while len(times) < settings.command_repeats and sum(times) < REPEAT_SECONDS:
-        times.append(_seconds(template, folder))
+        times.append(execute(template, folder).seconds)
     row = {
         "command": template.format(text="FILE", out="DIR", run="RUN"),
         "input_bytes": size,

@@ -105,6 +105,14 @@ def _scaling(result: Row) -> Iterator[Table]:
     yield Table("memory", ["Form", "Length", "Peak MB", "Bytes a token"], lines)
 
 
+def _lookup(result: Row) -> Iterator[Table]:
+    def number(value: float) -> str:
+        return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
+
+    lines = [[row["case"], number(row["value"]), number(row["against"])] for row in result["rows"]]
+    yield Table("lookup", ["Case", "Measured", "Against"], lines)
+
+
 def _traffic(result: Row) -> Iterator[Table]:
     def totals(cost: Row) -> str:
         return f"{sum(cost['launches'].values()):,} / {sum(cost['bytes_moved'].values()) / 1e6:,.0f}"
@@ -135,6 +143,7 @@ def _commands(result: Row) -> Iterator[Table]:
 _TABLES: dict[str, Callable[[Row], Iterator[Table]]] = {
     "models": _models,
     "scaling": _scaling,
+    "lookup": _lookup,
     "kernels": _kernels,
     "traffic": _traffic,
     "commands": _commands,
@@ -152,8 +161,8 @@ def tables(results: Results) -> Iterator[Table]:
     lines = [
         [
             target.name,
-            f"{'≤' if target.at_most else '≥'} {target.aim:g}×",
-            ABSENT if target.worst is None else f"{target.worst:.2f}×",
+            f"{'≤' if target.at_most else '≥'} {target.aim:g}{target.unit}",
+            ABSENT if target.worst is None else f"{target.worst:.2f}{target.unit}",
             target.verdict,
         ]
         for target in targets.judge(results)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .lookup import AIMS
 from .models import BASELINE, CPU_TARGET_LENGTH, GPU_DECODE_LENGTH, GPU_TARGETS, PAPER_ARCHS, PAPER_LENGTHS
 from .settings import CPU
 
@@ -15,6 +16,7 @@ class Target(NamedTuple):
     aim: float
     figures: Figures
     at_most: bool = False
+    unit: str = "×"
 
     @property
     def worst(self) -> float | None:
@@ -104,12 +106,19 @@ def _scaling_targets(results: Results) -> Iterator[Target]:
     yield Target("Retrieval's memory a token, longest length against shortest", 1.25, growth, at_most=True)
 
 
+def _lookup_targets(results: Results) -> Iterator[Target]:
+    for key, aim in AIMS.items():
+        figures = [row["figure"] for row in _rows(results, "lookup") if row["aim"] == key]
+        yield Target(aim.name, aim.value, figures, aim.at_most, aim.unit)
+
+
 def judge(results: Results) -> list[Target]:
     judged = []
     for section, make in (
         ("kernels", _kernel_targets),
         ("models", _model_targets),
         ("scaling", _scaling_targets),
+        ("lookup", _lookup_targets),
     ):
         # The models' targets name their cases. The others cover whatever their section would have measured.
         unreached = [None] if section != "models" and results.get(section, {}).get("cases_left") else []

@@ -71,7 +71,7 @@ def _decoded_token(model: LanguageModel, workload: Workload, tracer: Tracer) -> 
 
 def count(config: ModelConfig, workload: Workload, kernels: bool = True) -> Cost:
     model = profiling.make_model(config, workload)
-    tokens = mx.array(profiling.RandomTokens(config.vocab_size, workload).batch.inputs)
+    tokens = mx.array(profiling.random_tokens(config, workload.batch_size, workload.seq_len))
     tracer = Tracer()
     builders = {
         "forward": lambda: profiling.forward_pass(model)(tokens),

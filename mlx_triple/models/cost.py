@@ -9,6 +9,8 @@ from mlx.utils import tree_flatten
 
 from .build import make_model
 from .config import CONV_TAPS, ModelConfig
+from .phrases import BUCKETS, FEATURES
+from .triple import SCORER_UNITS
 
 EQUAL_WITHIN = 0.02  # counts of parameters that differ by this share pass as equal
 
@@ -70,6 +72,10 @@ def forward_flops(config: ModelConfig, seq_len: int, *, as_published: bool = Fal
     token = config.layers * layer + head + config.conv * 2 * CONV_TAPS * d * d
     if config.side_layer:
         token += recurrence(0) + feed_forward(2) + 2 * d * heads * size + as_published * head
+
+    if config.phrase_lookup:
+        # Its search compares and sorts, and does no arithmetic.
+        token += 2 * SCORER_UNITS * (d + len(BUCKETS) + config.matches * (FEATURES + 2))
 
     lookups = (config.query == "token") + sum(map(config.retrieves_in, range(config.layers)))
     if lookups:

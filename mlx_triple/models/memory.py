@@ -64,7 +64,7 @@ def unfused_attention(config: ModelConfig, dtype: str) -> str | None:
 def estimate(config: ModelConfig, work: Workload) -> tuple[int, int]:
     """Bytes at two peaks: of the weights and what goes with them, and of a pass over the batch."""
     # Each weight is one multiply-add a token, the tied embedding included.
-    one, two = (forward_flops(replace(config, layers=layers), 1) // 2 for layers in (1, 2))
+    one, two = (forward_flops(replace(config, layers=n, phrase_lookup=False), 1) // 2 for n in (1, 2))
     parameters = one + (config.layers - 1) * (two - one) + (config.max_positions or 0) * config.d_model
     itemsize, width, heads = getattr(mx, work.dtype).size, config.d_model, config.heads
 
@@ -78,18 +78,21 @@ def estimate(config: ModelConfig, work: Workload) -> tuple[int, int]:
         states = 4 * work.batch_size * (1 + time // STATE_INTERVAL) * state
         mixer = values * width + heads * (4 * values * config.state_dim + states)
     tokens = 4 * work.micro_batches * work.batch_size * work.seq_len
+    # The lookup's matches, each a position, a length and a token, and its history of four bytes a token.
+    lookup = 4 * work.batch_size * (3 * time * config.matches + config.history * (work.mode == "decode"))
+    lookup *= config.phrase_lookup
 
     if work.mode != "train":
         last = values * config.vocab_size
         if work.mode == "decode":
             last = 2 * config.layers * work.batch_size * work.seq_len * width * itemsize * config.attends
-        return parameters * itemsize, parameters * itemsize + tokens + max(mixer, ffn, last)
+        return parameters * itemsize, parameters * itemsize + tokens + lookup + max(mixer, ffn, last)
     # The float32 weights and their moments. An update holds them twice, beside the gradient.
     held = 4 * parameters * (3 if work.optimizer == "adamw" else 2)
     layer = mixer + ffn + values * (2 * width + config.ffn_width)
     layers = layer + config.layers * values * width if work.checkpoint else config.layers * layer
     logits = 2 * min(values * config.vocab_size, itemsize * MAX_LOGITS)
-    return 2 * held + 4 * parameters, held + layers + logits + 4 * tokens
+    return 2 * held + 4 * parameters, held + layers + logits + lookup + 4 * tokens
 
 
 def check_memory(config: ModelConfig, work: Workload, advice: str = "the length or the batch size") -> None:

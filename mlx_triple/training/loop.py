@@ -3,13 +3,14 @@
 import math
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_map
+from mlx.utils import tree_flatten, tree_map
 
 from ..data.batches import Batch, BatchSource
 from ..errors import UserError
@@ -55,7 +56,7 @@ class _Update(NamedTuple):
 
 
 class Trainer:
-    """Trains `model` in place on the steps of `source`.
+    """Trains `model`, any module from tokens (B, T) to logits, in place on the steps of `source`.
 
     Data, dropout and the learning rate are functions of the step number, so the weights,
     `optimizer.state` and `step` are the whole state: set them before `run` to resume.
@@ -65,7 +66,7 @@ class Trainer:
 
     def __init__(
         self,
-        model: LanguageModel,
+        model: nn.Module,
         recipe: Recipe,
         source: BatchSource,
         *,
@@ -76,15 +77,25 @@ class Trainer:
     ) -> None:
         if dtype not in DTYPES:
             raise UserError(f"dtype must be {' or '.join(DTYPES)}; got {dtype!r}")
+        if gradient_checkpointing and not isinstance(model, LanguageModel):
+            raise UserError(
+                "gradient_checkpointing is for our models; wrap your layers in nn.utils.checkpoint"
+            )
+        if not tree_flatten(model.trainable_parameters()):
+            raise UserError("the model has no trainable parameters")
         model.set_dtype(mx.float32)
-        self.model, self.recipe, self.source = model, recipe, source
-        self.optimizer = Optimizer(recipe, model.trainable_parameters())
+        self.model: Any = model
+        self.recipe, self.source = recipe, source
+        tables = [f"{name}.weight" for name, part in model.named_modules() if isinstance(part, nn.Embedding)]
+        self.optimizer = Optimizer(recipe, model.trainable_parameters(), tables)
         self.step = 0
         self._seed, self._group = seed, group
         self._rank, self._ranks = (group.rank(), group.size()) if group else (0, 1)
         # Compiled apart, so that the model is traced once a batch shape however steps are made up.
         self._gradients = mx.compile(
-            partial(_gradients, model, self.optimizer, DTYPES[dtype], gradient_checkpointing)
+            partial(_gradients, model, self.optimizer, DTYPES[dtype], gradient_checkpointing),
+            inputs=mx.random.state,
+            outputs=mx.random.state,
         )
         self._apply = mx.compile(partial(_apply, self.optimizer))
 
@@ -128,7 +139,11 @@ class Trainer:
             tokens += batch.inputs.size
             if self._rank >= len(batch.inputs):
                 continue
-            part = self._gradients(weights, self._own_rows(batch), scale, self._dropout_key(index, count))
+            place = (index, count, self._rank)
+            words = np.random.SeedSequence(self._seed, spawn_key=place).generate_state(4)
+            # Our dropout takes a key, which a recomputed layer gets again. MLX's draws from the global state.
+            with _seeded(*words[2:].tolist()):
+                part = self._gradients(weights, self._own_rows(batch), scale, mx.array(words[:2]))
             if sums is None:
                 sums = part
             else:
@@ -151,22 +166,27 @@ class Trainer:
         }
         return with_matches(self.model, arrays)
 
-    def _dropout_key(self, index: int, micro_batch: int) -> mx.array | None:
-        if not self.model.config.dropout:
-            return None
-        place = (index, micro_batch, self._rank)
-        return mx.array(np.random.SeedSequence(self._seed, spawn_key=place).generate_state(2))
+
+@contextmanager
+def _seeded(high: int, low: int) -> Iterator[None]:
+    state: Any = mx.random.state
+    before = state[0].tolist()
+    mx.random.seed(high << 32 | low)
+    try:
+        yield
+    finally:
+        mx.random.seed(before[0] << 32 | before[1])
 
 
 def _gradients(
-    model: LanguageModel,
+    model: Any,
     optimizer: Optimizer,
     dtype: mx.Dtype,
     checkpoint: bool,
     weights: list[mx.array],
     batch: dict[str, mx.array],
     scale: mx.array,
-    key: mx.array | None,
+    key: mx.array,
 ) -> tuple[mx.array, mx.array]:
     """One micro-batch's part of the loss and of the flat gradient. The model is left as it was."""
 
@@ -174,7 +194,7 @@ def _gradients(
         model.update(parameters)
         return batch_loss(model, batch, scale, key, checkpoint)
 
-    held, was_training = model.trainable_parameters(), model.training
+    held, was_training = model.parameters(), model.training
     try:
         model.train()
         with routed(model, batch.get("key_share")):

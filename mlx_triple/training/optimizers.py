@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -49,7 +49,8 @@ class Optimizer:
     `pack` makes those of the weights, and `moments` holds its own. `state` is `moments` by parameter.
     """
 
-    def __init__(self, recipe: Recipe, parameters: Tree) -> None:
+    def __init__(self, recipe: Recipe, parameters: Tree, tables: Collection[str] = ()) -> None:
+        """`tables` names the embeddings, which Muon leaves to Adam."""
         self.recipe = recipe
         self._rule: optim.Optimizer
         if recipe.optimizer == "rmsprop":
@@ -58,7 +59,7 @@ class Optimizer:
             self._rule = optim.Adam(recipe.learning_rate, [recipe.beta1, recipe.beta2], bias_correction=True)
         members: defaultdict[Any, dict[str, tuple[int, ...]]] = defaultdict(dict)
         for name, value in _leaves(parameters).items():
-            muon = recipe.optimizer == "muon" and is_hidden_matrix(name, value)
+            muon = recipe.optimizer == "muon" and name not in tables and is_hidden_matrix(name, value)
             matrix = (len(value), value.size // len(value)) if muon else None
             members[matrix, TAP_RATE if name.endswith(".taps") else 1][name] = value.shape
         self._groups = [_Group(shapes, *kind) for kind, shapes in members.items()]

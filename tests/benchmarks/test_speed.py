@@ -59,10 +59,11 @@ def test_the_kernels_save_launches_and_bytes(mode):
     config = models.matched_pair("tiny", layers=1)[1]
     fused, plain = (traffic.count(config, Workload(mode, 512, 2), kernels) for kernels in (True, False))
     assert fused.launches.total() < plain.launches.total()
-    assert fused.bytes_moved.total() < plain.bytes_moved.total()
+    # Without its kernel, the search runs on the host and is not counted.
+    assert fused.bytes_moved.total() - fused.bytes_moved["phrase_match"] < plain.bytes_moved.total()
     assert fused.launches["triple_scan"] and not plain.launches["triple_scan"]
     if mode == "decode":
-        assert fused.launches["triple_scan"] == fused.launches["topk_retrieve"] == 1
+        assert fused.launches["triple_scan"] == fused.launches["phrase_match"] == 1
 
 
 @pytest.mark.parametrize("size", settings.GPU.sizes)

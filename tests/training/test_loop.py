@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -7,9 +8,11 @@ import pytest
 from mlx.utils import tree_flatten
 
 import mlx_triple
+from mlx_triple import UserError
 from mlx_triple.training import loss as loss_module
 from mlx_triple.training.batch import Batch, Step
-from mlx_triple.training.loop import DivergenceError
+from mlx_triple.training.loop import DivergenceError, Trainer
+from mlx_triple.training.recipe import Recipe
 from tests.training.support import (
     ON_CPU,
     TIME,
@@ -186,3 +189,46 @@ def test_a_step_with_nothing_to_score_moves_nothing():
     before = flat(trainer.model.parameters())
     assert [result.weight for result in trainer.run()] == [0, 0, 0]
     assert np.array_equal(flat(trainer.model.parameters()), before)
+
+
+class Foreign(nn.Module):
+    """A model that knows nothing of this package."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.drop = nn.Embedding(16, 8), nn.Dropout(0.3)
+        self.norm, self.head = nn.BatchNorm(8), nn.Linear(8, 16)
+
+    def __call__(self, tokens):
+        return self.head(self.drop(self.norm(self.tokens(tokens))))
+
+
+def foreign_trainer(rate, **options):
+    mx.random.seed(0)
+    tokens = np.arange(16, dtype=np.int32).reshape(2, 8)
+    source = SimpleNamespace(
+        step=lambda _: Step([Batch(tokens, 15 - tokens, np.ones((2, 8), np.float32))], 16)
+    )
+    return Trainer(Foreign(), Recipe(iters=30, optimizer="muon", learning_rate=rate), source, **options)
+
+
+def test_any_module_from_tokens_to_logits_trains_and_its_embedding_goes_to_adam():
+    trainer = foreign_trainer(0.1)
+    losses = [result.loss for result in trainer.run()]
+    assert max(losses[-5:]) < losses[0] / 2
+    moments = trainer.optimizer.state["moments"]
+    assert (sorted(moments["tokens"]["weight"]), sorted(moments["head"]["weight"])) == (["m", "v"], ["v"])
+    mx.eval(trainer.model.parameters())
+    with pytest.raises(UserError, match="wrap your layers"):
+        foreign_trainer(0.1, gradient_checkpointing=True)
+
+
+def test_mlxs_own_dropout_depends_on_the_seed_and_the_step_alone():
+    whole, late, other = foreign_trainer(1e-12), foreign_trainer(1e-12), foreign_trainer(1e-12, seed=1)
+    state = mx.random.state[0].tolist()
+    losses = [result.loss for result in whole.run(3)]
+    assert mx.random.state[0].tolist() == state
+    assert min(np.abs(np.diff(losses))) > 1e-3
+    late.step = 2
+    assert next(late.run()).loss == pytest.approx(losses[2], abs=1e-6)
+    assert abs(next(other.run()).loss - losses[0]) > 1e-3
