@@ -26,14 +26,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "with Wq starting equal to Wk": {**PAPERS, "matched_start": True},
     "with both": {**PAPERS, "learned_temperature": True, "matched_start": True},
     "`triple`": {"arch": "triple"},
-    "without the equal start": {"arch": "triple", "matched_start": False},
-    "without the learned temperature": {"arch": "triple", "learned_temperature": False},
-    "without Wv starting as the identity": {"arch": "triple", "identity_start": False},
-    "with the previous-token query alone": {
-        "arch": "triple",
-        "query": "previous",
-        "retrieval_layers": "last",
-    },
+    "without its lookup": {"arch": "triple", "phrase_lookup": False},
 }
 
 
@@ -90,7 +83,7 @@ def ablation(ledger: Ledger) -> Table:
     for label, model in ABLATIONS.items():
         paper = [ledger.get(trial, task="paper", seed=seed, iters=100, **model) for seed in SEEDS]
         row = [label, cell(paper, "accuracy", ".0%"), ""]
-        if model["arch"] == "triple":
+        if model == {"arch": "triple"}:
             row[-1] = cell([ledger.get(trial, task="mqar", seed=7, iters=40, **model)], "accuracy", ".0%")
         rows.append(row)
     return ["Retrieval", "Paper's task, 100 steps", "MQAR, 40 steps"], list(rows)
