@@ -161,11 +161,12 @@ def test_the_sliced_loss_never_holds_all_logits(monkeypatch):
     rows, vocabulary = 2048, 2048
     monkeypatch.setattr(loss_module, "MAX_LOGITS", 32 * vocabulary)
     model = mlx_triple.build_model("transformer", vocab_size=vocabulary, d_model=4, heads=1, layers=1)
-    hidden, targets, weights = mx.ones((rows, 4)), mx.zeros(rows, mx.int32), mx.ones(rows)
-    mx.eval(model.parameters(), hidden, targets, weights)
+    tokens = mx.zeros((rows // 8, 8), mx.int32)
+    batch = {"inputs": tokens, "targets": tokens, "weights": mx.ones(tokens.shape)}
+    mx.eval(model.parameters(), batch)
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    mx.eval(nn.value_and_grad(model, loss_module.vocabulary_loss)(model, hidden, targets, weights))
+    mx.eval(nn.value_and_grad(model, loss_module.batch_loss)(model, batch, mx.array(1.0), None, False))
     assert mx.get_peak_memory() - before < rows * vocabulary * 4 / 2
 
 
