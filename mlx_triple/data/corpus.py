@@ -17,7 +17,7 @@ from .config import DataConfig
 from .conversations import as_stream, fitting_length, is_too_short, scorable
 from .holdout.choice import divide, without_matches
 from .holdout.format1 import first_split
-from .holdout.passages import NO_RECORD, make_record, merge_records
+from .holdout.passages import NO_RECORD, held_out_record, make_record, merge_records
 from .holdout.saved import Split, read_split_and_record, write_split
 from .holdout.trained import trained_on
 from .readers import Progress
@@ -28,7 +28,7 @@ from .tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-SPLIT_FORMAT = 1  # raise it whenever the same tokens would get another split
+SPLIT_FORMAT = 2  # raise it whenever the same tokens would get another split
 CACHED_FROM_TOKENS = 1 << 22  # a smaller corpus is split in well under a second
 
 
@@ -147,7 +147,8 @@ def _new_split(
                     store.identity, usable, val, True, 1 - ranges.total(val) / ranges.total(given), record
                 )
         train, val, record = divide(documents, usable, config.val_fraction, not config.pack, inherited)
-        return Split(store.identity, train, val, False, float(bool(other)), merge_records(record, inherited))
+        record = merge_records(record, held_out_record(documents, val), inherited)
+        return Split(store.identity, train, val, False, float(bool(other)), record)
 
     if len(documents.codes) < CACHED_FROM_TOKENS:
         return choose()

@@ -212,6 +212,20 @@ def test_a_chain_of_runs_never_validates_on_what_any_of_them_trained_on(tmp_path
     )
 
 
+@pytest.mark.parametrize("kind", ["text", "chats"])
+def test_new_text_is_trained_on_and_the_old_hold_out_stays(tmp_path, kind):
+    def rows(seeds):
+        return [
+            {"text": letters(300, n)} if kind == "text" else chat(letters(30, n), "Yes", "") for n in seeds
+        ]
+
+    first = prepare(write(tmp_path / "a.jsonl", json_lines(rows(range(400)))))
+    grown = write(tmp_path / "a.jsonl", json_lines(rows(range(1000, 1030)) + rows(range(400))))
+    second = prepare(grown, parent=save(tmp_path / "run", first))
+    assert set(texts_of(first.val)) <= set(texts_of(second.val))
+    assert 0 < len(second.val) - len(first.val) < 0.1 * len(first.train) * 30 / 380  # of the 30 new rows
+
+
 def test_starting_from_a_run_that_read_everything(tmp_path, caplog):
     path = write(tmp_path / "a.txt", letters(3000))
     run = save(tmp_path / "run", prepare(path, val_data=[write(tmp_path / "b.txt", letters(300, 1))]))

@@ -8,7 +8,7 @@ import numpy as np
 from .. import ranges
 from ..cache import advise
 from ..stream import SHORTEST_DIVISIBLE, Documents, unpack
-from .passages import PASSAGE, count_copies, find, make_record
+from .passages import PASSAGE, count_copies, find, find_held_out, make_record
 
 # The loss with context is scored on the held-out stretches, so they are long where the corpus allows.
 STRETCH_TOKENS = 16_384
@@ -39,8 +39,7 @@ def divide(
     amount = ranges.total(wanted)
     wanted = ranges.subtract(wanted, find(documents, wanted, inherited))
     if 2 * ranges.total(wanted) < amount:
-        fresh = ranges.subtract(usable, find(documents, usable, inherited))
-        wanted = _spread(documents, fresh, amount / max(ranges.total(fresh), 1), rows)
+        wanted = _spread_over_unread(documents, usable, fraction, rows, inherited)
 
     division = _without_repeats(documents, ranges.subtract(usable, wanted), wanted, inherited)
     if 2 * ranges.total(division.val) < ranges.total(wanted):
@@ -56,6 +55,18 @@ def without_matches(documents: Documents, part: np.ndarray, record: np.ndarray) 
     """`part` less the record's passages and rows, and less the single tokens left between them."""
     rest = ranges.subtract(part, find(documents, part, record))
     return rest[ranges.lengths(rest) > 1]
+
+
+def _spread_over_unread(
+    documents: Documents, usable: np.ndarray, fraction: float, rows: bool, inherited: np.ndarray
+) -> np.ndarray:
+    """What earlier runs held out stands for the old text, so new text gives up only its own share."""
+    unread = ranges.subtract(usable, find(documents, usable, inherited))
+    held = find_held_out(documents, unread, inherited)
+    new = ranges.subtract(unread, held)
+    old_share = fraction * (ranges.total(usable) - ranges.total(new)) / max(ranges.total(held), 1)
+    new_share = max(fraction, min(2 * SHORTEST_DIVISIBLE / max(ranges.total(new), 1), 0.25))
+    return ranges.union(_spread(documents, held, old_share, rows), _spread(documents, new, new_share, rows))
 
 
 def _without_repeats(

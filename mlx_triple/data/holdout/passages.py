@@ -5,6 +5,7 @@ byte then finds any shared passage that holds a whole block, as each of 2 * BLOC
 and documents shorter than a block, are hashed whole. An entry is 64 bits: the hash, then how far the recorded
 text reaches on either side of the block, up to the next block, so that a match covers its passage's ends.
 
+A run's record also has entries for its held-out text, whose hashes are changed by `_HELD_OUT`.
 Runs keep their records, so the hashes and the entries are part of the run format.
 """
 
@@ -34,6 +35,7 @@ SORTED_AT_ONCE = 1 << 21
 _REACH_BITS = 9
 _REACH_MASK = (1 << _REACH_BITS) - 1
 _LOW_BITS = np.uint64((1 << 2 * _REACH_BITS) - 1)
+_HELD_OUT = np.uint64(0x5555555555500000)
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -43,6 +45,18 @@ def make_record(documents: Documents, part: np.ndarray, dense: bool = False) -> 
         for window in _windows(documents, part):
             file.write(window.blocks(dense).entries.data)
         return _sorted([mapped(file, ENTRY)], unique=False)
+
+
+def held_out_record(documents: Documents, part: np.ndarray) -> np.ndarray:
+    """Entries to merge into a record, which only `find_held_out` finds."""
+    return make_record(documents, part) ^ _HELD_OUT
+
+
+def find_held_out(documents: Documents, part: np.ndarray, record: np.ndarray) -> np.ndarray:
+    found = [
+        ranges.union(window.matches(record, True, salt=_HELD_OUT)[0]) for window in _windows(documents, part)
+    ]
+    return ranges.intersect(part, ranges.union(*found))
 
 
 def merge_records(*records: np.ndarray) -> np.ndarray:
@@ -177,10 +191,12 @@ class _Window:
                 hashes *= _MIX
         return hashes
 
-    def matches(self, record: np.ndarray, dense: bool, reach: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    def matches(
+        self, record: np.ndarray, dense: bool, reach: bool = True, salt: np.uint64 | int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that each block found in `record` stands for, and the number of its entries there."""
         starts, document, entries = self.blocks(dense)
-        keys, inverse = np.unique(entries & ~_LOW_BITS, return_inverse=True)
+        keys, inverse = np.unique((entries ^ salt) & ~_LOW_BITS, return_inverse=True)
         counts, low, high = _look_up(keys, record)
         hit, side = np.nonzero(counts[inverse])
         starts, document, key = starts[hit], document[hit], (inverse[hit], side)

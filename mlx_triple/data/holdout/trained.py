@@ -23,7 +23,7 @@ from ..sources import Source
 from ..store import open_store
 from ..tokenizer import Tokenizer
 from .format1 import first_split
-from .passages import NO_RECORD, make_record, merge_records
+from .passages import NO_RECORD, held_out_record, make_record, merge_records
 from .saved import Split, read_split_and_record
 
 logger = logging.getLogger(__name__)
@@ -129,7 +129,8 @@ def _rebuilt_record(
             spans, _ = first_split(store.documents.bounds, config.val_fraction, config.pack, store.chats > 0)
             if ranges.total(spans) == notes.get("train_tokens") and config.version == 1:
                 part = ranges.union(spans)
-    return make_record(store.documents, part)
+    held_out = held_out_record(store.documents, ranges.subtract(store.documents.everything, part))
+    return merge_records(make_record(store.documents, part), held_out)
 
 
 def _before_growth(source: Source, digest: str) -> Source | None:
