@@ -89,6 +89,9 @@ class Trainer:
         tables = [f"{name}.weight" for name, part in model.named_modules() if isinstance(part, nn.Embedding)]
         self.optimizer = Optimizer(recipe, model.trainable_parameters(), tables)
         self.step = 0
+        # Once glibc has freed a block this large, it keeps smaller ones for reuse. Otherwise every search
+        # faults its temporaries in afresh, which is a fifth of a small model's time.
+        np.empty(31 << 20, np.uint8)
         self._seed, self._group = seed, group
         self._rank, self._ranks = (group.rank(), group.size()) if group else (0, 1)
         # Compiled apart, so that the model is traced once a batch shape however steps are made up.
