@@ -99,6 +99,8 @@ def _typed_lines() -> Iterator[str]:
                 yield input()
         except KeyboardInterrupt:
             console.print()
+        except UnicodeDecodeError as error:
+            console.print(f"error: that line is not {error.encoding} text; check the terminal's encoding")
         except EOFError:
             console.print()
             return

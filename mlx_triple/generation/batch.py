@@ -30,7 +30,7 @@ class Row:
     alternatives: int | None = None  # how many to score beside each token; None scores nothing
     drawn: int = 0
     finish_reason: FinishReason | None = None
-    seen: list[int] = field(default_factory=list)  # kept for penalties only
+    seen: list[int] = field(default_factory=list)  # what the penalties can reach
 
 
 class Draw(NamedTuple):
@@ -53,7 +53,7 @@ class Batch:
         self.rows, self._step, self._cache, self._spared = rows, step, cache, spared
         self._key, self._steps = mx.random.key(int(seed)), 0
         for row in rows:
-            row.seen = prompt[:-1] if sampler.penalises(row.sampling) else []
+            row.seen = prompt[-sampler.reach(row.sampling) - 1 : -1]
         last = mx.array(prompt[-1:], mx.uint32)
         logits = step(last[:, None], cache, _temperatures(rows[:1]), rows[0].alternatives is not None)
         if len(rows) > 1:

@@ -38,6 +38,12 @@ def penalises(sampling: Sampling) -> bool:
     return bool(added) or sampling.repetition_penalty not in (0, 1)
 
 
+def reach(sampling: Sampling) -> int:
+    """How many of the prompt's tokens a penalty can count."""
+    sizes = (sampling.presence_context_size or 0, sampling.frequency_context_size or 0)
+    return max(sampling.repetition_context_size, *sizes)
+
+
 def choose(
     logits: mx.array, sampling: Sampling, key: mx.array, spared: Sequence[int], compiled: bool
 ) -> tuple[mx.array, mx.array]:

@@ -33,7 +33,7 @@ def test_from_text_to_a_shared_chat_model(cli, capsys, monkeypatch, tmp_path, sh
     quick = ["--batch-size", 4, "--sample-tokens", 0]
 
     assert cli(*pretrain[1:], *quick, "--d-model", 32, "--layers", 1, "--iters", 10).code == 0
-    assert cli(*tune[1:], *quick, "--iters", 120, "--learning-rate", 0.02).code == 0
+    assert cli(*tune[1:], *quick, "--iters", 60, "--learning-rate", 0.02).code == 0
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"7: plum?\n")))
     reply = cli(*chat[1:], "--temp", 0, "--max-tokens", 30)
     assert re.search(r"It is (purple|green)\.\n$", reply.out) and not reply.err
