@@ -29,7 +29,7 @@ def export(
     target = None if out is None else Path(out).expanduser().absolute()
     if target and target.exists() and not _replaceable(target):
         raise UserError(f"{out} exists, and is neither an empty folder nor an export; choose another --out")
-    source = Path(run).expanduser()
+    source = runs.locate(run)
     with tempfile.TemporaryDirectory() as draft:
         _write(source, Path(draft), push or (target.name if target else ""))
         if target:

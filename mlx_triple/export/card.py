@@ -54,6 +54,7 @@ def model_card(run: Path, name: str, config: ModelConfig, tokenizer: Tokenizer) 
         "Layers": config.layers,
         "Width": config.d_model,
         "Vocabulary": config.vocab_size,
+        "Tokens that the phrase lookup remembers": config.history if config.phrase_lookup else None,
         "Longest text, in tokens": config.max_positions,
         "Training window, in tokens": length,
         **_training(run),

@@ -104,6 +104,9 @@ class Batch:
             rows = list(group)
             logits = outputs[0] if len(rows) == len(self.rows) else outputs[0][start : start + len(rows)]
             if sampler.penalises(sampling):
+                if self._step.mixes:
+                    # The repetition penalty scales logits, and would spare a sure copy, whose own is 0.
+                    logits = logits - logits.mean(axis=-1, keepdims=True)
                 lasts = mx.split(latest[start : start + len(rows)], len(rows))
                 logits = mx.concatenate(
                     [

@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from ..errors import UserError
 from ..evaluation import evaluation_mode
+from ..models.phrases import BUCKETS
 from . import PREFILL_STEP_SIZE, Completion, Sample
 from .batch import Batch, Row
 from .prompts import PromptCache, Reading
@@ -22,8 +23,9 @@ from .streaming import TextStream
 if TYPE_CHECKING:
     from ..data.tokenizer import Tokenizer
     from ..models.triple import LanguageModel
+    from ..ops import PhraseIndex
 
-Context: TypeAlias = "str | Path | Sequence[str | Path] | None"
+Context: TypeAlias = "str | Path | Sequence[str | Path] | PhraseIndex | None"
 
 
 class Decoder:
@@ -104,8 +106,14 @@ class Decoder:
 
 def open_context(
     model: LanguageModel, tokenizer: Tokenizer, context: Context, encoding: str = "utf-8"
-) -> Context:
+) -> PhraseIndex | None:
     """The index of `context`, which may be one already."""
     if context is None or (isinstance(context, list | tuple) and not context):
         return None
-    raise UserError("--context is read by the phrase lookup, which this run's model does not have")
+    from ..data.context import check_lookup, load_context
+
+    check_lookup(model.config)
+    if isinstance(context, str | Path | Sequence):
+        context = load_context(context, tokenizer, encoding=encoding)
+    context.prepare(model.config.matches - 1, BUCKETS)  # or the first token would wait for it
+    return context

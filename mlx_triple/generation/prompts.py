@@ -132,7 +132,7 @@ class Reading:
 
     def advance(self) -> None:
         start, self._position = self._position, self._ends.popleft()
-        self._model(mx.array(self._ids[None, start : self._position]), self.cache)
+        self._model.read(mx.array(self._ids[None, start : self._position]), self.cache)
         for part in self.cache:  # laid out as a saved state is, since rounding may depend on that too
             part.state = tree_map(lambda leaf: mx.contiguous(leaf) if _is_array(leaf) else leaf, part.state)
         mx.eval([part.state for part in self.cache])

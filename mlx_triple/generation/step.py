@@ -12,6 +12,7 @@ import mlx.core as mx
 
 if TYPE_CHECKING:
     from ..models.triple import LanguageModel
+    from ..ops import PhraseIndex
 
 # A small model's step is hundreds of tiny operations, and compiling it halves its time. On a CPU the first
 # compilation runs a C++ compiler for some seconds, so a machine takes this many steps without it.
@@ -23,8 +24,9 @@ Slots = list[list[mx.array]]
 class Step:
     """Holds on to the weights as they are when it first compiles, so it must not outlive a change of them."""
 
-    def __init__(self, model: LanguageModel, context: Any = None) -> None:
+    def __init__(self, model: LanguageModel, context: PhraseIndex | None = None) -> None:
         self._model, self._context = model, context
+        self.mixes = model.config.phrase_lookup  # whether its logits are log-probabilities
         # Keys and values grow, and a position table is checked in Python at every step.
         self._fixed_shapes = not model.config.attends and model.config.max_positions is None
         self._waited = {False: 0, True: 0}  # for one row and for several, which need other kernels
@@ -60,7 +62,7 @@ class Step:
 
     def _layers(self, cache: list[Any]) -> list[Any]:
         """The lookup's history comes last, and belongs to the search."""
-        return cache[:-1] if getattr(self._model.config, "phrase_lookup", False) else cache
+        return cache[:-1] if self.mixes else cache
 
     def _slots(self, cache: list[Any]) -> Slots:
         return [list(part.cache) for part in self._layers(cache)]
@@ -80,7 +82,7 @@ class Step:
 def _count_step(model: LanguageModel, batched: bool) -> int:
     """How many such steps this machine has taken. The count lies beside MLX's kernels, and goes with them."""
     config = model.config
-    kind = (config.arch, config.query, model.embed.weight.dtype, batched)
+    kind = (config.arch, config.query, config.phrase_lookup, model.embed.weight.dtype, batched)
     version = mx.__version__  # type: ignore[attr-defined]
     folder = os.environ.get("MLX_CPU_CACHE_DIR") or Path(tempfile.gettempdir(), "mlx", version, "cpu")
     try:

@@ -122,7 +122,7 @@ def test_convert_then_generate_and_score(run, cli, ours, theirs, text_file, tmp_
     assert after["weight_bytes"] < before["weight_bytes"] / 2
     (tmp_path / "a.txt").write_text(TEXT[:2000])
     before, after = (
-        cli("eval", folder, "--data", tmp_path / "a.txt", "--json").json for folder in (run, small)
+        cli("eval", folder, "--data", tmp_path / "a.txt", "--all", "--json").json for folder in (run, small)
     )
     assert after["loss"] == pytest.approx(before["loss"], rel=0.05)
 
