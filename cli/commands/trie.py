@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 BUFFERS = (0, 1, 2, 5, 10, 15)
 MAX_BARS = 32
 BAR_WIDTH = 40
+QUOTED = 32
 
 
 def stats(
@@ -35,26 +36,33 @@ def stats(
     ] = ASSUMED_BITS_PER_BYTE,
     plot: Annotated[Path | None, typer.Option(help="Also draw the distribution into this image.")] = None,
     encoding: Annotated[str, typer.Option(help="Encoding of the data.")] = "utf-8",
+    text_field: Annotated[str | None, typer.Option(help="The column or field that holds the text.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Count a corpus's trie, and find the depth (d_split) at which its passages become unique."""
+    from mlx_triple.data.config import DataConfig
     from mlx_triple.data.corpus import load_stream
+    from mlx_triple.data.run_files import sources_of
     from mlx_triple.data.tokenizer import load_tokenizer
     from mlx_triple.support.plots import check_plot_path
+    from mlx_triple.trie.repeats import locate
     from mlx_triple.trie.stats import analyse, plot_stats
 
     if plot:
         check_plot_path(plot)
     loaded = load_tokenizer(tokenizer)
     with console.status("Counting"):
-        stream = load_stream(data or [], loaded, encoding=encoding)
+        stream = load_stream(data or [], loaded, encoding=encoding, text_field=text_field)
         result = analyse(stream, loaded, depth, max_tokens=max_tokens, bits_per_byte=entropy)
+        config = DataConfig(data or [], encoding=encoding, text_field=text_field)
+        locate(result.repeats, sources_of(config.data, config)["train"])
     if json:
         emit_json(dataclasses.asdict(result))
     else:
         _print_summary(result)
         _print_distribution(result)
         _print_buffers(result)
+        _print_repeats(result)
     if result.unique_share < 0.9:
         console.print(
             f"Only {result.unique_share:.0%} of the windows are unique by depth {depth}, and the mean "
@@ -122,6 +130,20 @@ def _print_buffers(stats: TrieStats) -> None:
     ]
     print()
     print_table(["decision buffer", "events kept", "of all events", "of window tokens"], rows)
+
+
+def _print_repeats(stats: TrieStats) -> None:
+    rows = []
+    for repeat in stats.repeats:
+        places = (
+            f"{p.file}{f', document {p.document}' * (p.document > 1)}, line {p.line}" for p in repeat.places
+        )
+        rows.append(
+            (repr(repeat.text[:QUOTED]) + "…" * (len(repeat.text) > QUOTED), repeat.tokens, "\n".join(places))
+        )
+    if rows:
+        print()
+        print_table(["longest repeats", "tokens", "where"], rows)
 
 
 def register(app: typer.Typer) -> None:

@@ -11,6 +11,7 @@ import psutil
 
 from ..errors import UserError
 from .config import check_depth
+from .repeats import longest_repeats
 from .suffixes import blocks, join, sort_suffixes
 
 BYTES_PER_TOKEN = 40
@@ -39,7 +40,7 @@ class CorpusTrie:
         check_size(self.token_count + len(segments))
         self.text, self.ids = join(segments)
         del segments
-        self.starts, self.length, self.shared = _sorted_windows(self.text, depth)
+        self.starts, self.length, self.shared, self.passages = _sorted_windows(self.text, depth)
         self.common = np.minimum(self.shared, np.roll(self.length, 1))
         # Row 0 shares nothing, so rolling it to the end also closes the last row.
         self.split = np.maximum(self.common, np.roll(self.common, -1)) + 1
@@ -123,9 +124,10 @@ def check_size(tokens: int) -> None:
         )
 
 
-def _sorted_windows(text: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`starts`, `length` and `shared` for each suffix of `text` that has a node."""
+def _sorted_windows(text: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[slice]]:
+    """`starts`, `length` and `shared` for each suffix of `text` that has a node, and the longest repeats."""
     starts, lcp = sort_suffixes(text)
+    repeats = longest_repeats(text, starts, lcp)
     room = np.full(len(text), depth + 1, np.int16)
     ends = np.flatnonzero(text == 0)
     for distance in range(depth, -1, -1):
@@ -138,4 +140,4 @@ def _sorted_windows(text: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarra
     has_node = size > 1
     # A segment's last token sorts first among the suffixes that begin with it, so its successor starts anew.
     shared[1:][~has_node[:-1]] = 0
-    return starts[has_node], size[has_node] - 1, shared[has_node]
+    return starts[has_node], size[has_node] - 1, shared[has_node], repeats

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..errors import UserError
 from ..support.plots import line_plot
 from .config import ASSUMED_BITS_PER_BYTE, DEFAULT_DEPTH
 from .corpus_trie import CorpusTrie, check_size
+from .repeats import Repeat
 from .suffixes import histogram
 
 IDENTITY_BYTES = 21  # the best depth is said to lie this far past the mean d_split
@@ -41,6 +42,7 @@ class TrieStats:
     d_split_counts: list[int]  # mass-1 leaves, indexed by d_split
     events_by_buffer: list[int]  # events no deeper than d_split + buffer, indexed by buffer
     window_tokens_by_buffer: list[int]  # the positions that training on those events computes
+    repeats: list[Repeat] = field(default_factory=list)  # the longest passages that stand more than once
 
 
 def analyse(
@@ -58,7 +60,12 @@ def analyse(
     trie = CorpusTrie(_documents(stream, tokenizer, max_tokens), depth)
     counts = histogram(trie.text, len(trie.ids))[1:]
     text_bytes = int(counts @ tokenizer.byte_lengths[trie.ids[1:]])
-    return trie_stats(trie, max(text_bytes / trie.token_count, 1.0), bits_per_byte)
+    passages = (trie.ids[trie.text[span]].tolist() for span in trie.passages)
+    repeats = [
+        Repeat(len(ids), b"".join(map(tokenizer.token_bytes, ids)).decode(errors="replace"))
+        for ids in passages
+    ]
+    return replace(trie_stats(trie, max(text_bytes / trie.token_count, 1.0), bits_per_byte), repeats=repeats)
 
 
 def trie_stats(
