@@ -7,6 +7,8 @@ from importlib import resources
 from importlib.util import resolve_name
 from pathlib import Path
 
+from ..models.config import MIXERS
+
 PACKAGE = "mlx_triple"
 ENTRY = "mlx_lm_model.py"
 KERNELS = "metal_kernels"
@@ -49,6 +51,8 @@ def sources() -> dict[str, str]:
     kernels = [file for file in resources.files(f"{PACKAGE}.{KERNELS}").iterdir() if file.is_file()]
     found = {f"{KERNELS}/{file.name}": file.read_text("utf-8") for file in kernels if file.name[0] != "."}
     found["__init__.py"], waiting = INIT, [ENTRY, "support/__init__.py", "support/blas.py"]
+    # A mixer with a file of its own is imported by name.
+    waiting += [f"models/{mixer}.py" for mixer in MIXERS]
     while waiting:
         if (path := waiting.pop()) in found or not (root / path).is_file():
             continue

@@ -28,7 +28,7 @@ class ModelConfig:
     max_positions: int | None = 128  # rows of the position table; None is no table, and any length
     dropout: float = 0.1
 
-    mixer: Literal["dense", "slot", "attention", "rotary"] = "dense"
+    mixer: str = "dense"  # one of MIXERS
     slots: int = 8
     spread_gates: bool = False  # the heads start with memories of different lengths
     norm: Literal["layer", "rms"] = "layer"
@@ -56,6 +56,8 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         check_fields(self, may_be_zero=("dropout", "layer_conv"), signed=("gate_bias",))
+        if self.mixer not in MIXERS:
+            raise UserError(f"unknown mixer {self.mixer!r}; choose from {', '.join(MIXERS)}")
         if self.dropout >= 1:
             raise UserError(f"dropout must be below 1, not {self.dropout}")
         if self.d_model % self.heads:
@@ -129,23 +131,27 @@ PAPER_VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 _MODERN: dict[str, Any] = {"max_positions": None, "dropout": 0.0, "norm": "rms", "ffn": "swiglu"}
+_TRIPLE: dict[str, Any] = {
+    **_MODERN,
+    "ffn_ratio": 3.0,
+    "layer_conv": 3,
+    "spread_gates": True,
+    "phrase_lookup": True,
+    # These shape the token lookup, which query="token" adds.
+    "gate": True,
+    "matched_start": True,
+    "learned_temperature": True,
+    "identity_start": True,
+}
+# A mixer that build.py does not list is the name of its file beside this one, as gated_delta is.
 _VARIANTS: dict[str, dict[str, Any]] = {
-    "triple": {
-        **_MODERN,
-        "ffn_ratio": 3.0,
-        "layer_conv": 3,
-        "spread_gates": True,
-        "phrase_lookup": True,
-        # These shape the token lookup, which query="token" adds.
-        "gate": True,
-        "matched_start": True,
-        "learned_temperature": True,
-        "identity_start": True,
-    },
+    "triple": _TRIPLE,
+    "gated-delta": {**_TRIPLE, "mixer": "gated_delta"},
     "transformer-modern": {**_MODERN, "mixer": "rotary", "ffn_ratio": 8 / 3},
     **PAPER_VARIANTS,
 }
 ARCHITECTURES = tuple(_VARIANTS)
+MIXERS = tuple(dict.fromkeys(variant.get("mixer", "dense") for variant in _VARIANTS.values()))
 
 _SHAPES: dict[str, dict[str, Any]] = {
     "tiny": {"d_model": 64, "layers": 3, "heads": 4, "state_dim": 16},

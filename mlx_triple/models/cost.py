@@ -7,7 +7,7 @@ from dataclasses import replace
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from .build import make_model
+from .build import make_model, mixer_file
 from .config import CONV_TAPS, ModelConfig
 from .phrases import BUCKETS, FEATURES
 from .triple import SCORER_UNITS
@@ -63,7 +63,9 @@ def forward_flops(config: ModelConfig, seq_len: int, *, as_published: bool = Fal
         projections = 2 * d * heads * (4 * size + 2 + slots + (slots or size))
         return projections + heads * size * (6 * (2 * slots or size) + 1)
 
-    if config.attends:
+    if own := mixer_file(config):
+        mixer = own.cost(config)[0]
+    elif config.attends:
         mixer = 8 * d * d + 4 * seq_len * d
     else:
         mixer = recurrence(config.slots if config.mixer == "slot" else 0)

@@ -10,6 +10,7 @@ import mlx.core as mx
 import psutil
 
 from ..errors import UserError
+from .build import mixer_file
 from .config import ModelConfig
 from .cost import forward_flops
 
@@ -71,7 +72,9 @@ def estimate(config: ModelConfig, work: Workload) -> tuple[int, int]:
     time = min(work.seq_len, PREFILL_CHUNK) if work.mode == "decode" else work.seq_len
     values = work.batch_size * time * itemsize  # the bytes of one number for each token
     ffn = values * (width + 2 * config.ffn_width)
-    if config.attends:
+    if own := mixer_file(config):
+        mixer = values * (own.cost(config)[1] if work.mode == "train" else width)
+    elif config.attends:
         mixer = values * (4 * width + heads * work.seq_len * bool(unfused_attention(config, work.dtype)))
     else:
         state = config.state_dim * (config.state_dim if config.mixer == "dense" else 2 * config.slots)

@@ -35,10 +35,11 @@ def test_changing_a_token_moves_no_earlier_logit(arch):
     places = np.array([1, 2, 15, 16, 17, 20, 39])
     changed = np.repeat(np.array(tokens), len(places), axis=0)
     changed[np.arange(len(places)), places] = 5
-    logits = np.array(model(mx.concatenate([tokens, mx.array(changed)])))
-    for row, place in enumerate(places, 1):
-        np.testing.assert_allclose(logits[row, :place], logits[0, :place], rtol=0, atol=1e-5)
-        assert np.abs(logits[row, place] - logits[0, place]).max() > 1e-2
+    # A product's rounding depends on the row, so each is compared with the same row of another batch.
+    before, after = (np.array(model(rows)) for rows in (mx.repeat(tokens, len(places), 0), mx.array(changed)))
+    for row, place in enumerate(places):
+        np.testing.assert_allclose(after[row, :place], before[row, :place], rtol=0, atol=1e-5)
+        assert np.abs(after[row, place] - before[row, place]).max() > 1e-2
 
 
 @every_architecture
