@@ -2,10 +2,12 @@
 
 import importlib
 import importlib.util
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -53,6 +55,21 @@ def decoding(source: object, encoding: str) -> Iterator[None]:
         ) from None
     except LookupError:
         raise UserError(f"unknown text encoding {encoding!r}") from None
+
+
+def read_prompt(prompt: str | None, file: Path | None, encoding: str) -> str:
+    """A file or standard input is read as training text is: a BOM and CRLF change nothing."""
+    if file and prompt is not None:
+        raise UserError("give --prompt or --prompt-file, not both")
+    if prompt not in (None, "-"):
+        return str(prompt)
+    if not file and prompt is None and (sys.stdin is None or sys.stdin.isatty()):
+        return ""
+    if file and (file.is_dir() or not file.exists()):
+        raise UserError(f"--prompt-file: there is no file {file}")
+    data = file.read_bytes() if file else sys.stdin.buffer.read()
+    with decoding(file or "standard input", encoding):
+        return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
 
 
 def skip_transformers() -> None:

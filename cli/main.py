@@ -8,6 +8,7 @@ COMMANDS = (
     "generate",
     "chat",
     "eval",
+    "inspect",
     "profile",
     "compare",
     "recall",

@@ -88,7 +88,7 @@ def evaluate_text(
     """
     targets = len(text) - 1
     length = targets if seq_len is None else min(seq_len, targets)
-    _check_context(model.config, targets if seq_len is None else seq_len, length)
+    check_context(model.config, targets if seq_len is None else seq_len, length)
     tally = Tally(text.byte_lengths)
     by_position, by_offset = _Curve(length), _Curve(targets)
     done = 0
@@ -106,7 +106,7 @@ def evaluate_text(
     return TextScore(tally.metrics(), by_position.points(), by_offset.points())
 
 
-def _check_context(config: ModelConfig, asked: int, used: int) -> None:
+def check_context(config: ModelConfig, asked: int, used: int) -> None:
     """Refuse a context of `asked` tokens past a position table, or of `used` past what attention can do."""
     config.check_length(asked)
     if config.attends and used > MAX_ATTENTION_CONTEXT:

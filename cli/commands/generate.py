@@ -1,14 +1,11 @@
 """`mlx-triple generate`: continue a prompt."""
 
-import io
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from mlx_triple.errors import UserError
 from mlx_triple.generation.sampling import Sampling
 
 from .. import generate_options as options
@@ -57,7 +54,7 @@ def generate(
 
     options.skip_transformers()
     model, tokenizer = load(run)
-    text = _read_prompt(prompt, prompt_file, encoding)
+    text = options.read_prompt(prompt, prompt_file, encoding)
 
     def show_first(index: int, piece: str) -> None:
         if index == 0:
@@ -88,21 +85,6 @@ def generate(
         f"{result.tokens_per_second:,.0f} tokens/s | peak memory: {result.peak_memory_bytes / 1e6:,.1f} MB"
         + (f" | seed: {result.seed}" if temp else "")
     )
-
-
-def _read_prompt(prompt: str | None, file: Path | None, encoding: str) -> str:
-    """A file or standard input is read as training text is: a BOM and CRLF change nothing."""
-    if file and prompt is not None:
-        raise UserError("give --prompt or --prompt-file, not both")
-    if prompt not in (None, "-"):
-        return str(prompt)
-    if not file and prompt is None and (sys.stdin is None or sys.stdin.isatty()):
-        return ""
-    if file and (file.is_dir() or not file.exists()):
-        raise UserError(f"--prompt-file: there is no file {file}")
-    data = file.read_bytes() if file else sys.stdin.buffer.read()
-    with options.decoding(file or "standard input", encoding):
-        return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
 
 
 def register(app: typer.Typer) -> None:
