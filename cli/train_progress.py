@@ -76,8 +76,9 @@ class TrainingDisplay(Observer):
 
     def stepped(self, step: int, loss: float, tokens_per_second: float) -> None:
         iters, now = self._iters, time.monotonic()
-        self._losses.append(loss)
-        status = f"step {step:,}/{iters:,}  loss {fmean(self._losses):.3f}"
+        if loss:  # a step with nothing to score has none
+            self._losses.append(loss)
+        status = f"step {step:,}/{iters:,}" + (f"  loss {fmean(self._losses):.3f}" if self._losses else "")
         if self._first is None:
             self._first = step, now
         else:

@@ -41,7 +41,7 @@ class Totals:
         self.warm_tokens += warm * result.tokens
         self.warm_seconds += warm * result.seconds
         self.nats += result.loss * result.weight
-        self.weight += result.weight
+        self.weight += result.weight if result.loss else 0.0  # format 1 gives weight to an empty step
         self.grad_norm = result.grad_norm
 
     def start_row(self) -> None:

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from mlx_triple import runs
-from mlx_triple.training.events import Interrupted
+from mlx_triple.training.events import Interrupted, Totals
 from mlx_triple.training.job import train
+from mlx_triple.training.loop import StepResult
 from mlx_triple.training.recipe import make_recipe
 from tests.training.support import TEXT, TINY, assert_same_weights, stop_at, untimed_rows
 
@@ -50,6 +51,15 @@ def test_steps_with_nothing_to_score_do_not_count_as_zero_loss(cli):
     settings = {"data": "rows.jsonl", "seq_len": 32, "batch_size": 1, "learning_rate": 1e-6}
     train("run", iters=8, steps_per_report=1, pack=False, mask_prompt=True, **TINY | settings)
     assert all(5 < row["train_loss"] < 6 for row in untimed_rows(Path("run")))
+
+
+@pytest.mark.parametrize("weight", [0.0, 1.0])
+def test_an_empty_step_of_either_format_leaves_the_mean_alone(weight):
+    totals = Totals()
+    totals.add(StepResult(1, 0.0, 8, 0.1, weight, 0.0), warm=False)
+    assert totals.loss is None
+    totals.add(StepResult(2, 5.0, 8, 0.1, 3.0, 1.0), warm=True)
+    assert totals.loss == 5.0
 
 
 def test_a_run_goes_on_when_nothing_can_be_held_out(cli):
