@@ -16,9 +16,19 @@ from .common import data_dir, hardware, publish_table, save_result
 
 LOSS = 1.88
 AIM_SECONDS = 12
-FLAGS = ("--layers", "2", "--learning-rate", "0.015", "--beta1", "0.7")
+FLAGS = (
+    "--layers",
+    "2",
+    "--learning-rate",
+    "0.015",
+    "--beta1",
+    "0.7",
+    "--no-phrase-lookup",
+    "--steps-per-eval",
+    "0",
+)
 SEEDS = (0, 1, 2)
-STEPS = (250, 275, 300, 350, 400, 500)
+STEPS = (175, 200, 225, 250, 300, 400)
 
 
 def train(folder: Path, seed: int, steps: int, cold: bool = False) -> dict[str, Any]:
