@@ -10,11 +10,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from .settings import Rank, Settings, Task
 
@@ -71,15 +74,17 @@ def execute(template: str, folder: Path) -> Usage:
         *(word.format(**paths) for word in shlex.split(template)),
     ]
     environment = {**os.environ, "MLX_TRIPLE_CACHE": str(folder / "cache")}
-    with tempfile.TemporaryFile() as log:
-        started = time.perf_counter()
-        process = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=log)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - started
-        if process.returncode:
-            log.seek(0)
-            sys.exit(f"`mlx-triple {template}` failed:\n{log.read()[-2000:].decode(errors='replace')}")
-    return Usage(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    with ThreadPoolExecutor(1) as waiter:
+        ended = waiter.submit(process.communicate)
+        # The system's own record of a child's peak starts from its parent's.
+        while not wait([ended], 0.01).done:
+            with suppress(psutil.Error):
+                peak = max(peak, process.memory_info().rss)
+    if process.returncode:
+        sys.exit(f"`mlx-triple {template}` failed:\n{ended.result()[1][-2000:].decode(errors='replace')}")
+    return Usage(time.perf_counter() - started, peak)
 
 
 def tasks(settings: Settings) -> Iterator[Task]:
