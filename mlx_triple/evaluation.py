@@ -13,8 +13,9 @@ import numpy as np
 
 from .errors import UserError
 from .models.cache import State
-from .models.phrases import Prediction, log_softmax, pick
+from .models.phrases import Prediction
 from .ops import Matches, PhraseIndex
+from .ops.lookup_plain import log_softmax, pick
 
 if TYPE_CHECKING:
     from .data.batches import Batch

@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from ..errors import UserError
 from ..evaluation import evaluation_mode
-from ..models.phrases import BUCKETS
+from ..ops.lookup_plain import BUCKETS
 from . import PREFILL_STEP_SIZE, Completion, Sample
 from .batch import Batch, Row
 from .prompts import PromptCache, Reading

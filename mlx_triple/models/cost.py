@@ -7,10 +7,9 @@ from dataclasses import replace
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from ..ops.lookup_plain import BUCKETS, FEATURES, SCORER_UNITS
 from .build import make_model, mixer_file
 from .config import CONV_TAPS, ModelConfig
-from .phrases import BUCKETS, FEATURES
-from .triple import SCORER_UNITS
 
 EQUAL_WITHIN = 0.02  # counts of parameters that differ by this share pass as equal
 

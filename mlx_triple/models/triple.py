@@ -9,17 +9,14 @@ import mlx.nn as nn
 
 from .. import ops
 from ..errors import UserError
+from ..ops import lookup
+from ..ops.lookup_plain import BUCKETS, FEATURES, LONGEST, SCORER_RATE, SCORER_UNITS, log_softmax
 from ..ops.phrase import extend_history
-from . import phrases
 from .branch import enter, leave
 from .cache import NO_STATE, Slots, State, make_cache, open_cache
 from .config import ModelConfig
 from .layers import DepthwiseConv, Dropout, FeedForward, Mixer, embedding, linear, look_up, make_norm
-from .phrases import BUCKETS, LONGEST, Prediction
-
-SCORER_UNITS = 16
-# The lookup's weights are stored this many times smaller, so that they learn as much faster.
-SCORER_RATE = 3.0
+from .phrases import Prediction
 
 
 class TripleLayer(Mixer):
@@ -108,7 +105,7 @@ class PhraseLookup(nn.Module):
             return mx.concatenate([units, mx.array([*direct] or [0.0] * rows)[:, None]], axis=1) / SCORER_RATE
 
         by_length = [4 * index / len(BUCKETS) - 1.5 for index in range(len(BUCKETS))]
-        self.from_match = start(phrases.FEATURES, 0.15, [*by_length, -0.2, 0.0, 0.3, 0.3])
+        self.from_match = start(FEATURES, 0.15, [*by_length, -0.2, 0.0, 0.3, 0.3])
         self.from_rank = start(matches, 0.1, [-math.log1p(rank) for rank in range(matches - 1)] + [-0.3])
         self.from_network = start(1, 0.1, [0.35])
         self.from_counts = start(len(BUCKETS), 0.05)
@@ -140,39 +137,37 @@ class PhraseLookup(nn.Module):
         The last place repeats the best match of the step before, which finds an answer behind a marker.
         """
         history, k = self.history(len(tokens), state), self.k
-        found, state["history"] = ops.phrase_match(
-            tokens, k, BUCKETS, history, state.mask, window=self.window
+        found, _ = ops.phrase_match(tokens, k, BUCKETS, history, state.mask, window=self.window)
+        found, state["history"], state["best"] = lookup.advance(
+            found, tokens, history, state["best"], state.mask
         )
-        positions, lengths, following = (part[..., :1] for part in found)
-        best = mx.concatenate([positions - 1, mx.minimum(lengths, 1), following], axis=-1)
-        before = mx.split(state.with_history("best", best, 1)[:, :-1], 3, axis=-1)
-        parts = [[part[..., :-1], last] for part, last in zip(found, before, strict=True)]
-        if context is not None:
-            far = context.search(tokens, k - 1, BUCKETS, history, state.mask)
-            # The context stands before the fullest history.
-            far = far._replace(positions=far.positions - self.window - 1)
-            parts = [[*own, other, mx.zeros_like(own[1])] for own, other in zip(parts, far, strict=True)]
-        return ops.Matches(*(mx.concatenate(part, axis=-1) for part in parts))
+        if context is None:
+            return found
+        far = context.search(tokens, k - 1, BUCKETS, history, state.mask)
+        # The context stands before the fullest history.
+        far = far._replace(positions=far.positions - self.window - 1)
+        empty = mx.zeros((*tokens.shape, 1), mx.int32)
+        return ops.Matches(
+            *(mx.concatenate([*pair, empty], axis=-1) for pair in zip(found, far, strict=True))
+        )
 
     def predict(
         self, tokens: mx.array, hidden: mx.array, logits: mx.array, matches: ops.Matches, state: State
     ) -> Prediction:
-        log_probs = phrases.log_softmax(logits)
-        surprises = phrases.surprise(log_probs, tokens, state)
-        return self.weigh(
-            hidden, log_probs, phrases.clues(matches, self.k, surprises, logits.shape[-1], state)
-        )
+        log_probs = log_softmax(logits)
+        evidence = self.evidence(log_probs, tokens, matches.lengths, state)
+        log_weights = lookup.weigh(log_probs, hidden @ self.from_hidden, matches, evidence, self.scorer)
+        return Prediction(log_probs, matches.tokens, log_weights)
 
-    def weigh(self, hidden: mx.array, log_probs: mx.array, clues: phrases.Clues) -> Prediction:
-        """Each position stands alone here, so any selection of them will do."""
-        tokens = clues.tokens.flatten(-2)
-        likely = phrases.pick(log_probs, tokens).reshape(*clues.tokens.shape, 1)
-        shared = (hidden @ self.from_hidden)[..., None, :] + clues.counts @ self.from_counts
-        units = clues.features @ self.from_match + self.from_rank + shared[..., None, :]
-        units = SCORER_RATE * (units + likely * self.from_network)
-        units = mx.maximum(units, mx.array([0.0] * (SCORER_UNITS - 1) + [-math.inf]))
-        scores = units @ mx.concatenate([SCORER_RATE * self.to_weight, mx.ones((1, 1))])
-        return Prediction(log_probs, tokens, mx.clip(scores.squeeze(-1), clues.least, clues.most).flatten(-2))
+    def evidence(self, log_probs: mx.array, tokens: mx.array, lengths: mx.array, state: State) -> mx.array:
+        """How surprised the network was by each match's phrase, which is the key to its weight."""
+        found, after = lookup.evidence(log_probs, tokens, lengths, state.read(self.slots), state.mask)
+        state.write(self.slots, after)
+        return found
+
+    @property
+    def scorer(self) -> list[mx.array]:
+        return [self.from_match, self.from_rank, self.from_counts, self.from_network, self.to_weight]
 
 
 class LanguageModel(nn.Module):

@@ -1,6 +1,6 @@
 """Fused operations for people who build their own models."""
 
-from . import join, norm_project  # noqa: F401  These register the remaining ops for `doctor`.
+from . import join, lookup, norm_project  # noqa: F401  These register the remaining ops for `doctor`.
 from .dispatch import backend
 from .phrase import Matches, PhraseIndex, phrase_match
 from .retrieve import empty_memory, topk_retrieve

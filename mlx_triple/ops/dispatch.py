@@ -85,14 +85,15 @@ def choose(op: FusedOp, *variant: Hashable) -> Callable[..., Any]:
 
 
 def with_plain_gradient(fused: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
-    """`fused`, where it has no backward kernel. Both map arrays or None to a sequence of arrays."""
+    """`fused`, where it has no backward kernel. Both map arrays or None to one array or several."""
 
     def backward(primals: Any, cotangents: Any, _: Any) -> list[mx.array]:
-        def of_arrays(*arrays: mx.array) -> list[mx.array]:
+        def of_arrays(*arrays: mx.array) -> Any:
             given = iter(arrays)
-            return list(plain(*(None if x is None else next(given) for x in primals)))
+            return plain(*(None if x is None else next(given) for x in primals))
 
-        return mx.vjp(of_arrays, [x for x in primals if x is not None], list(cotangents))[1]
+        pulls = [cotangents] if isinstance(cotangents, mx.array) else list(cotangents)
+        return mx.vjp(of_arrays, [x for x in primals if x is not None], pulls)[1]
 
     function = mx.custom_function(fused)
     function.vjp(backward)

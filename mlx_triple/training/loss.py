@@ -7,11 +7,11 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 
-from ..models import phrases
 from ..models.cache import NO_STATE, State
 from ..models.memory import MAX_LOGITS
 from ..models.triple import LanguageModel
-from ..ops import Matches
+from ..ops import Matches, lookup
+from ..ops.lookup_plain import log_softmax
 
 # The network also trains alone, with this share of the gradient, or it would lean on the lookup.
 NETWORK_SHARE = 0.4
@@ -48,19 +48,22 @@ def batch_loss(
     if "matches" in batch:
         matches = Matches(*batch["matches"])
         if inputs.size <= rows and "positions" not in batch:
-            prediction = model.phrases.predict(inputs, hidden, model.head(hidden), matches, NO_STATE)
-            return (_blended(prediction, batch["targets"]).flatten() * weights).sum()
-        surprises = _surprises(model, mx.stop_gradient(hidden), inputs, max(1, rows // len(inputs)))
-        found = phrases.clues(matches, model.phrases.k, surprises, model.config.vocab_size, NO_STATE)
-        clues = [scored(part) for part in found]
+            logits = model.head(hidden)
+            log_probs = log_softmax(logits)
+            evidence = model.phrases.evidence(log_probs, inputs, matches.lengths, NO_STATE)
+            losses = _blended(model, hidden, logits, log_probs, batch["targets"], [*matches, evidence])
+            return (losses.flatten() * weights).sum()
+        evidence = _evidence(model, mx.stop_gradient(hidden), inputs, matches, max(1, rows // len(inputs)))
+        clues = [scored(part) for part in (*matches, evidence)]
 
     def loss_of(hidden: mx.array, span: slice) -> mx.array:
         logits = model.head(hidden)
         if clues is None:
             return (_cross_entropy(logits, targets[span]) * weights[span]).sum()
-        own = phrases.Clues(*(part[span] for part in clues))
-        prediction = model.phrases.weigh(hidden, phrases.log_softmax(logits), own)
-        return (_blended(prediction, targets[span]) * weights[span]).sum()
+        own = [part[span] for part in clues]
+        return (
+            _blended(model, hidden, logits, log_softmax(logits), targets[span], own) * weights[span]
+        ).sum()
 
     if targets.size <= rows:
         return loss_of(scored(hidden), slice(None))
@@ -74,19 +77,31 @@ def _cross_entropy(logits: mx.array, targets: mx.array) -> mx.array:
     return mx.fast.cross_entropy(logits, mx.stop_gradient(targets))
 
 
-def _blended(prediction: phrases.Prediction, targets: mx.array) -> mx.array:
+def _blended(
+    model: LanguageModel,
+    hidden: mx.array,
+    logits: mx.array,
+    log_probs: mx.array,
+    targets: mx.array,
+    clues: list[mx.array],
+) -> mx.array:
     """The mixture's loss, with the gradient of a blend of that and the network's own."""
-    mixed, own = prediction.losses(targets)
+    *matches, evidence = clues
+    of_hidden, scorer = hidden @ model.phrases.from_hidden, model.phrases.scorer
+    mixed, own = lookup.losses(logits, targets, log_probs, of_hidden, Matches(*matches), evidence, scorer)
     return mixed + NETWORK_SHARE * (own - mixed - mx.stop_gradient(own - mixed))
 
 
-def _surprises(model: LanguageModel, hidden: mx.array, inputs: mx.array, step: int) -> mx.array:
+def _evidence(
+    model: LanguageModel, hidden: mx.array, inputs: mx.array, matches: Matches, step: int
+) -> mx.array:
     state = State.holding(model.phrases.slots)
     parts: list[mx.array] = []
     for start in range(0, inputs.shape[1], step):
         span = slice(start, start + step)
         piece = mx.depends(hidden[:, span], parts[-1:]) if parts else hidden[:, span]
-        parts.append(phrases.surprise(phrases.log_softmax(model.head(piece)), inputs[:, span], state))
+        log_probs = log_softmax(model.head(piece))
+        parts.append(model.phrases.evidence(log_probs, inputs[:, span], matches.lengths[:, span], state))
     return mx.concatenate(parts, axis=1)
 
 

@@ -1,4 +1,4 @@
-"""The flagship model, which scans and retrieves, through the kernels as a user's run reaches them."""
+"""The flagship model, with its phrase lookup, through the kernels as a user's run reaches them."""
 
 from types import SimpleNamespace
 
@@ -14,6 +14,10 @@ from mlx_triple.training.recipe import make_recipe
 from tests.emulator import recorder
 
 TOKENS = np.random.default_rng(0).integers(0, 12, (2, 141), np.int32)
+KERNEL_FILES = {
+    *("triple_scan", "norm_conv", "swiglu", "norm_project"),
+    *("phrase_match", "phrase_state", "phrase_weigh", "phrase_spread"),
+}
 
 
 def decode_and_train(dtype):
@@ -57,5 +61,5 @@ def test_checked_kernels_give_the_results_of_the_plain_path(kernels, monkeypatch
     np.testing.assert_allclose(norm, plain_norm, rtol=tolerance)
     np.testing.assert_allclose(losses, plain_losses, rtol=tolerance / 10)
     assert losses[-1] < losses[0]
-    assert {each.kernel.file for each in used} >= {"triple_scan", "norm_conv", "swiglu", "norm_project"}
+    assert {each.kernel.file for each in used} >= KERNEL_FILES
     assert set(used) <= set(checked), "the model ran a pass that the self-check had not"

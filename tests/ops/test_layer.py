@@ -5,21 +5,11 @@ import numpy as np
 import pytest
 
 from mlx_triple import UserError, ops
-from mlx_triple.ops import dispatch, layer_naive, norm, norm_project, swiglu
+from mlx_triple.ops import layer_naive, norm, norm_project, swiglu
 
 from .scan_cases import as_numpy
 
 TOLERANCE = {mx.float32: 2e-5, mx.bfloat16: 2e-2, mx.float16: 3e-3}
-
-
-@pytest.fixture(params=["plain", "kernels"])
-def path(request):
-    if request.param == "kernels":
-        request.getfixturevalue("kernels")
-        yield
-    else:
-        with dispatch.force("plain"):
-            yield
 
 
 def draw(dtype, *shapes):
