@@ -13,9 +13,9 @@ from ..errors import UserError
 from ..evaluation import MAX_LOGITS, evaluation_mode
 from ..evaluation_text import ATTENTION_PIECE, check_context
 from ..generation.streaming import TextStream
-from ..models.phrases import log_softmax, pick
 from ..models.triple import LanguageModel
 from ..ops import Matches, PhraseIndex
+from ..ops.lookup_plain import log_softmax, pick
 from ..support.plots import line_plot
 
 MAX_TOKENS = 1_000_000
