@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = ["ARCHITECTURES", "SIZES", "UserError", "build_model", "generate", "load", "train"]
 
-# This must run before MLX is imported, which is why the functions below import late.
+# The functions below import late, so that --help needs no MLX.
 blas.preload()
 
 
