@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.optimizers as optim
+import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
 from ..ops import launch
@@ -20,7 +21,8 @@ TAP_RATE = 4
 # About the RMS of an AdamW update, so that one learning rate serves Muon too.
 UPDATE_RMS = 0.2
 _QUINTIC = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 5
+# Five iterations. Each multiplies the rounding error in G by up to 12, so G is taken afresh after two.
+_ROUNDS = (2, 3)
 # On a GPU, matrices are padded to join larger ones if that adds less time than their own launches take.
 PADDING_FLOPS = 6e8
 
@@ -178,7 +180,7 @@ def _directions(stacks: dict[int, mx.array]) -> dict[int, mx.array]:
 
 
 def _flops(rows: int, columns: int) -> int:
-    return _ITERATIONS * 2 * rows * rows * (2 * columns + rows)
+    return 2 * rows * rows * (4 * columns + 14 * rows)
 
 
 def _padded(stack: mx.array, rows: int, columns: int) -> mx.array:
@@ -187,13 +189,24 @@ def _padded(stack: mx.array, rows: int, columns: int) -> mx.array:
 
 
 def orthogonalise(x: mx.array) -> mx.array:
-    """Bring the singular values of wide matrices (N, rows, columns) near 1."""
+    """Bring the singular values of wide matrices (N, rows, columns) near 1.
+
+    An iteration is x ← (a + b G + c G²) x with G = x xᵀ. A round updates only G and the product of those
+    factors, which are square and so smaller than x.
+    """
     a, b, c = _QUINTIC
-    # One launch gives each matrix a norm of 1 / scale, and the first iteration's products take that out.
+    # One launch gives each matrix a norm of 1 / scale, and the first iteration takes that out.
     area = x.shape[1] * x.shape[2]
     x, scale = mx.fast.rms_norm(x.flatten(1), None, 1e-14 / area).reshape(x.shape), area**-0.5
-    for _ in range(_ITERATIONS):
+    diagonal = mx.array(a * np.eye(x.shape[1], dtype=np.float32))
+    for iterations in _ROUNDS:
         gram = x @ x.swapaxes(1, 2)
-        polynomial = mx.addmm(gram, gram, gram, alpha=c * scale**4, beta=b * scale**2)
-        x, scale = mx.addmm(x, polynomial, x, alpha=scale, beta=a * scale), 1.0
+        terms = mx.addmm(gram, gram, gram, alpha=c * scale**4, beta=b * scale**2)
+        product = (terms + diagonal) * scale
+        for _ in range(iterations - 1):
+            half, scale = mx.addmm(gram, terms, gram, alpha=scale**2, beta=a * scale**2), 1.0
+            gram = mx.addmm(half, half, terms, beta=a)
+            terms = mx.addmm(gram, gram, gram, alpha=c, beta=b)
+            product = mx.addmm(product, terms, product, beta=a)
+        x = product @ x
     return x

@@ -47,6 +47,17 @@ def test_batched_muon_is_mlxs_muon_at_a_fixed_update_size(monkeypatch, platform)
         np.testing.assert_allclose(np.array(one["weight"]), np.array(other["weight"]), atol=1e-4)
 
 
+@pytest.mark.parametrize("decades", [0, 3, 12])
+def test_orthogonalising_keeps_its_precision_on_gradients_of_low_rank(decades):
+    random = np.random.default_rng(decades)
+    x = (random.standard_normal((32, 32)) * np.logspace(0, -decades, 32)) @ random.standard_normal((32, 96))
+    left, values, right = np.linalg.svd(x / np.linalg.norm(x), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    found = optimizers.orthogonalise(mx.array(x[None], mx.float32))
+    np.testing.assert_allclose(np.array(found[0]), (left * values) @ right, atol=2e-5)
+
+
 def test_adamw_is_mlxs_adamw():
     mx.random.seed(1)
     ours = theirs = random_tree([(4, 3), (5,)])
