@@ -6,15 +6,19 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import mlx.core as mx
+
 from mlx_triple import UserError, profiling
 from mlx_triple.models.config import ModelConfig, make_config
 from mlx_triple.models.cost import match_parameters, parameters_of
+from mlx_triple.models.gated_delta import FUSED_SIZE
 from mlx_triple.models.memory import Workload, available_memory, estimate
 from mlx_triple.profiling import tokens_in
 
 from .settings import Rank, Settings, Task, on_gpu
 
 BASELINE = "transformer-modern"
+RIVAL = "gated-delta"
 PAPER_ARCHS = ("transformer", "triple-hybrid", "gated-hybrid")
 PAPER_LENGTHS = (64, 128, 256, 512)
 CPU_TARGET_LENGTH = 2048
@@ -51,6 +55,17 @@ def awkward_cases(settings: Settings) -> Iterator[Case]:
         for mode in profiling.MODES[: 1 if settings.quick else None]:
             workload = Workload(mode, 37 if settings.quick else length, batch, settings.dtype)
             yield Case(name, matched_pair("tiny", **overrides), workload, Rank.DETAIL)
+
+
+def rival_cases(settings: Settings) -> Iterator[Case]:
+    """`triple` against the gated delta rule. Off Metal's kernels that is a loop, so lengths are short."""
+    size, fused = settings.sizes[:2][-1], mx.metal.is_available()
+    shape = {"heads": 1, "state_dim": FUSED_SIZE} if fused else {}
+    pair = tuple(match_parameters([make_config(RIVAL, size, **shape), make_config("triple", size)]))
+    for length in (64, 1024 if fused else 256)[: 1 if settings.quick else None]:
+        for mode in profiling.MODES:
+            batch = settings.decode_batch if mode == "decode" else settings.batch_size(length)
+            yield Case(RIVAL, pair, Workload(mode, length, batch, settings.dtype), Rank.CHEAP)
 
 
 def grid_cases(settings: Settings) -> Iterator[Case]:
@@ -104,7 +119,7 @@ class Forecast:
 
 def tasks(settings: Settings) -> Iterator[Task]:
     forecast = Forecast(settings.repeats)
-    for cases in (grid_cases, paper_cases, awkward_cases):
+    for cases in (grid_cases, paper_cases, rival_cases, awkward_cases):
         for case in cases(settings):
             late = {"skipped": [_skipped(case, config, "time") for config in case.configs]}
             measure = functools.partial(_measure, case, settings, forecast)

@@ -9,7 +9,7 @@ from mlx_triple.models.config import SIZES
 from mlx_triple.support.plots import line_plot
 
 from . import targets
-from .models import BASELINE, PAPER_ARCHS
+from .models import BASELINE, PAPER_ARCHS, RIVAL
 from .targets import Results, find
 
 Row = dict[str, Any]
@@ -63,9 +63,20 @@ def _models(result: Row) -> Iterator[Table]:
     lines = [
         [row["group"], row["mode"], f"{row['batch_size']} × {row['seq_len']:,}", _speed(row)]
         for row in rows
-        if row["arch"] == "triple" and row["group"] not in SIZES
+        if row["arch"] == "triple" and row["group"] not in (*SIZES, RIVAL)
     ]
     yield Table("awkward", ["Shape", "Mode", "Batch × length", "`triple`"], lines)
+
+    lines = [
+        [mode, f"{batch} × {length:,}"]
+        + [
+            _speed(find(rows, group=RIVAL, arch=a, mode=mode, seq_len=length), a != RIVAL)
+            for a in (RIVAL, "triple")
+        ]
+        for group, mode, batch, length in _distinct(rows, "group", "mode", "batch_size", "seq_len")
+        if group == RIVAL
+    ]
+    yield Table("rival", ["Mode", "Batch × length", f"`{RIVAL}`", "`triple`"], lines)
 
     lines = []
     for group, arch, reason in _distinct(skipped, "group", "arch", "reason"):
