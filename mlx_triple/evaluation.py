@@ -15,7 +15,8 @@ from .errors import UserError
 from .models.cache import State
 from .models.phrases import Prediction
 from .ops import Matches, PhraseIndex
-from .ops.lookup_plain import log_softmax, pick
+from .ops.activations import log_softmax
+from .ops.lookup_plain import pick
 
 if TYPE_CHECKING:
     from .data.batches import Batch

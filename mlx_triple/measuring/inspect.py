@@ -15,7 +15,8 @@ from ..evaluation_text import ATTENTION_PIECE, check_context
 from ..generation.streaming import TextStream
 from ..models.triple import LanguageModel
 from ..ops import Matches, PhraseIndex
-from ..ops.lookup_plain import log_softmax, pick
+from ..ops.activations import log_softmax
+from ..ops.lookup_plain import pick
 from ..support.plots import line_plot
 
 MAX_TOKENS = 1_000_000

@@ -10,7 +10,8 @@ import mlx.nn as nn
 from .. import ops
 from ..errors import UserError
 from ..ops import lookup
-from ..ops.lookup_plain import BUCKETS, FEATURES, LONGEST, SCORER_RATE, SCORER_UNITS, log_softmax
+from ..ops.activations import log_softmax
+from ..ops.lookup_plain import BUCKETS, FEATURES, LONGEST, SCORER_RATE, SCORER_UNITS
 from ..ops.phrase import extend_history
 from .branch import enter, leave
 from .cache import NO_STATE, Slots, State, make_cache, open_cache

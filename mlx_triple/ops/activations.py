@@ -1,9 +1,10 @@
-"""sigmoid and tanh for the plain paths, within 2e-7 of the true values.
+"""sigmoid, tanh and log-softmax for the plain paths. The first two are within 2e-7 of the true values.
 
 On a CPU, MLX's own take one element at a time, while sums, products and quotients are vectorised. So large
 arrays use a rational form of the exponential there, which is about ten times faster.
 """
 
+import math
 from typing import cast
 
 import mlx.core as mx
@@ -22,6 +23,15 @@ def sigmoid(x: mx.array) -> mx.array:
 
 def tanh(x: mx.array) -> mx.array:
     return cast(mx.array, _tanh(x)) if _pays(x) else mx.tanh(x)
+
+
+def log_softmax(logits: mx.array) -> mx.array:
+    """In float32, over the last axis."""
+    logits = logits.astype(mx.float32)
+    if not _pays(logits):
+        return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+    shifted = logits - mx.stop_gradient(logits.max(axis=-1, keepdims=True))
+    return shifted - mx.log(cast(mx.array, _exp(shifted)).sum(axis=-1, keepdims=True))
 
 
 def _pays(x: mx.array) -> bool:
@@ -49,5 +59,12 @@ def _tanh(x: mx.array) -> mx.array:
     return (2 * half / (1 + half * half)).astype(x.dtype)
 
 
+@mx.custom_function
+def _exp(x: mx.array) -> mx.array:
+    """A sum of many small terms needs their relative precision. The C library's power has that, and speed."""
+    return mx.power(math.e, x)
+
+
+_exp.vjp(lambda _, cotangent, y: cotangent * y)
 _sigmoid.vjp(lambda _, cotangent, y: cotangent * y * (1 - y))
 _tanh.vjp(lambda _, cotangent, y: cotangent * (1 - y * y))

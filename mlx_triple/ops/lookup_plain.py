@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
+from .activations import log_softmax
 from .norm import Maybe, with_history
 from .phrase import extend_history
 
@@ -22,11 +23,6 @@ SCORER_RATE = 3.0
 NEVER = -1e4  # the log-weight of a place without a match
 # A weight is at most exp(this) times the network's probability, which keeps their ratio a float32.
 MOST_GAIN = 80.0
-
-
-def log_softmax(logits: mx.array) -> mx.array:
-    logits = logits.astype(mx.float32)
-    return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
 
 
 def pick(values: mx.array, ids: mx.array) -> mx.array:
@@ -68,7 +64,7 @@ def evidence(
         expected = mx.where(end[:, None] > 0, newest, 0 if expected is None else expected)
     own = -mx.concatenate([first, later], axis=1)
     recent, surprises = with_history(own[:, :, None], LONGEST - 1, surprises, mask)
-    windows = recent.squeeze(2)[:, mx.arange(time)[:, None] + mx.arange(LONGEST)]
+    windows = mx.as_strided(recent, (batch, time, LONGEST), (recent.shape[1], 1, 1))
     sums = mx.cumsum(windows, axis=-1, reverse=True)
     return pick(sums, LONGEST - mx.maximum(lengths, 1)), expected, surprises
 
@@ -96,12 +92,12 @@ def weigh(
     units = features @ from_match + from_rank + shared[..., None, :]
     units = SCORER_RATE * (units + likely[..., None] * from_network)
     units = mx.maximum(units, mx.array([0.0] * (SCORER_UNITS - 1) + [-math.inf]))
-    scores = (units @ mx.concatenate([SCORER_RATE * to_weight, mx.ones((1, 1))])).squeeze(-1)
+    scores = (units @ mx.concatenate([SCORER_RATE * to_weight, mx.array([[1.0]])])).squeeze(-1)
 
     # Text offers few examples of a phrase that is nearly as unlikely as random tokens, such as a key or a
     # code. It cannot recur by chance, so trust in it is given and not learned. The last place is no match.
     excess = evidence - chance(log_probs.shape[-1]) * lengths - 12
-    least = mx.where((mx.arange(k) < k - 1) & (excess > -4), mx.minimum(excess, 2), NEVER)
+    least = mx.where(mx.array([True] * (k - 1) + [False]) & (excess > -4), mx.minimum(excess, 2), NEVER)
     return mx.clip(scores, least, mx.where(lengths > 0, -NEVER, NEVER)).flatten(-2)
 
 

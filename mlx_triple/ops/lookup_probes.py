@@ -6,7 +6,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .lookup_plain import BUCKETS, FEATURES, LONGEST, SCORER_UNITS, log_softmax
+from .activations import log_softmax
+from .lookup_plain import BUCKETS, FEATURES, LONGEST, SCORER_UNITS
 from .selfcheck import Probe, normal
 
 VOCABULARY = 259

@@ -174,8 +174,7 @@ class PhraseIndex:
 
 @functools.cache
 def _floors(buckets: Buckets) -> tuple[int, ...]:
-    lengths = range(buckets[-1] + 1)
-    below = [max((bucket for bucket in buckets if bucket <= n), default=0) for n in lengths]
+    lengths, below = range(buckets[-1] + 1), phrase_host.floors(buckets).tolist()
     return *below, *(min((bucket for bucket in buckets if bucket > n), default=n + 1) for n in lengths)
 
 

@@ -2,16 +2,16 @@
 
 Both sort positions by the phrase that ends there, a few tokens at a time, and stop refining a phrase once
 it has too few occurrences to fill k places. The best k matches are then among the occurrences of that rare
-phrase and the newest k of the one before it. No hash is used: tokens decide.
+phrase and the newest k of the one before it. A hash may filter, but tokens decide.
 
 A text is int32 ids plus one. Zero is a gap, which matches nothing. It opens with `buckets[-1]` gaps.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 Buckets = tuple[int, ...]
 Found = tuple[
@@ -20,6 +20,7 @@ Found = tuple[
 
 KEY_BITS = 63
 MANY = 1024
+RECENT = 4096
 
 
 class _Step(NamedTuple):
@@ -58,14 +59,20 @@ def _newest(keys: np.ndarray, step: _Step, first: np.ndarray, stop: np.ndarray, 
     return np.where(at >= first[:, None], keys.take(at, mode="clip") & (1 << step.position_bits) - 1, -1)
 
 
+@functools.cache
+def floors(buckets: Buckets) -> np.ndarray:
+    """The bucket of each length from 0 to the longest."""
+    edges = np.array((0, *buckets))
+    return edges[edges.searchsorted(np.arange(buckets[-1] + 1), "right") - 1]
+
+
 def _best(phrases: np.ndarray, text: np.ndarray, candidates: np.ndarray, k: int, buckets: Buckets) -> Found:
     """Measure and rank candidates (Q, C), which may repeat, against phrases (Q, longest) in text order."""
     longest = buckets[-1]
     same = np.zeros((*candidates.shape, longest + 1), bool)
-    theirs = sliding_window_view(text, longest)[candidates + 1]
+    theirs = _phrases(text, candidates, longest)
     np.equal(theirs[..., ::-1], np.where(phrases, phrases, -1)[:, None, ::-1], out=same[..., :-1])
-    floors = np.array((0, *buckets))
-    lengths = floors[floors.searchsorted(np.arange(longest + 1), "right") - 1].take(same.argmin(axis=-1))
+    lengths = floors(buckets).take(same.argmin(axis=-1))
     ranks = np.sort(np.where(lengths > 0, lengths << 32 | candidates, 0), axis=1)
     ranks[:, :-1] *= ranks[:, :-1] != ranks[:, 1:]
     ranks = np.sort(ranks, axis=1)[:, : -k - 1 : -1]
@@ -73,7 +80,31 @@ def _best(phrases: np.ndarray, text: np.ndarray, candidates: np.ndarray, k: int,
 
 
 def _phrases(text: np.ndarray, queries: np.ndarray, longest: int) -> np.ndarray:
-    return sliding_window_view(text, longest)[queries + 1]
+    windows = np.ndarray((len(text) + 1 - longest, longest), text.dtype, text, strides=text.strides * 2)
+    return windows[queries + 1]
+
+
+def _worth_sorting(text: np.ndarray, start: int, first: int, stop: int, k: int) -> np.ndarray:
+    """The positions from `start` on that may be among the best k of the queries from `first` to `stop`.
+
+    A match of one or two tokens cannot be if the recent text holds k as good, which rules out most of a long
+    history. Positions index `text` here, and a hash that collides only keeps one too many.
+    """
+    recent = first - RECENT
+    short = text[start - 2 : stop].astype(np.uint16)
+    hashes, exact = np.zeros(stop - start, np.uint16), np.zeros(stop - recent, np.int64)
+    keep = np.arange(start, stop) >= recent
+    for lag in range(3):
+        hashes = hashes * np.uint16(263) + short[2 - lag : len(short) - lag]
+        wanted = hashes[first - start :]
+        if lag < 2:
+            exact = exact << 31 | text[recent - lag : stop - lag]
+            seen, asked = np.sort(exact[:RECENT]), exact[RECENT:]
+            wanted = wanted[seen.searchsorted(asked, "right") - seen.searchsorted(asked) < k]
+        table = np.zeros(1 << 16, bool)
+        table[wanted] = True
+        keep |= table.take(hashes)
+    return np.flatnonzero(keep) + start
 
 
 def search(
@@ -81,10 +112,15 @@ def search(
 ) -> Found:
     """The matches of ascending `queries`, each within its own of `spans` (n, 2) and `window` positions.
 
-    Positions count from the end of the opening gaps. There are as many gaps between two spans.
+    Positions count from the end of the opening gaps. There are as many gaps between two spans, and each span
+    ends with its queries.
     """
-    longest, sizes = buckets[-1], spans[:, 1] - spans[:, 0]
-    positions, groups = _ranges(spans[:, 0], sizes), np.repeat(np.arange(len(spans)), sizes)
+    longest, parts = buckets[-1], []
+    for (start, stop), first in zip(spans.tolist(), queries[queries.searchsorted(spans[:, 0])], strict=True):
+        few = longest > 1 and stop - first <= min(MANY, window - RECENT) and first - start > 2 * RECENT
+        places = (start + longest, first + longest, stop + longest)
+        parts.append(_worth_sorting(text, *places, k) - longest if few else np.arange(start, stop))
+    positions, groups = np.concatenate(parts), np.repeat(np.arange(len(spans)), list(map(len, parts)))
     asking, own = np.arange(len(queries)), spans[:, 1].searchsorted(queries, "right")
     candidates = np.full((2, len(queries), k), -1)
     for step in _steps(buckets, text.max(), len(queries), len(text)):

@@ -10,8 +10,9 @@ from mlx.utils import tree_flatten, tree_unflatten
 from ..models.cache import NO_STATE, State
 from ..models.memory import MAX_LOGITS
 from ..models.triple import LanguageModel
-from ..ops import Matches, lookup
-from ..ops.lookup_plain import log_softmax
+from ..ops import Matches, launch, lookup
+from ..ops.activations import log_softmax
+from ..ops.lookup_plain import pick
 
 # The network also trains alone, with this share of the gradient, or it would lean on the lookup.
 NETWORK_SHARE = 0.4
@@ -71,9 +72,9 @@ def batch_loss(
 
 
 def _cross_entropy(logits: mx.array, targets: mx.array) -> mx.array:
-    if mx.default_device() == mx.cpu:
-        # Only the GPU kernels accumulate in float32 by themselves.
-        logits = logits.astype(mx.float32)
+    if not launch.platform():
+        # On a CPU, MLX's own is slow and adds up in the logits' type.
+        return -pick(log_softmax(logits), targets[:, None]).squeeze(1)
     return mx.fast.cross_entropy(logits, mx.stop_gradient(targets))
 
 

@@ -23,3 +23,14 @@ def test_values_and_slopes_are_right_to_rounding(function, value, slope):
         np.testing.assert_allclose(dx, slope, rtol=0, atol=4e-7)
         assert function(mx.array(X).astype(mx.bfloat16)).dtype == mx.bfloat16
         assert mx.isnan(function(mx.full(X.shape, mx.nan))).all()
+
+
+@pytest.mark.parametrize("width", [7, 150_000])
+def test_log_softmax_counts_a_long_tail(width):
+    logits = np.random.default_rng(0).normal(size=(2, width)).astype(np.float32)
+    logits[0, :2] = 22, -np.inf
+    expected = logits - np.logaddexp.reduce(logits.astype(float), axis=1, keepdims=True)
+    pull = np.eye(2, width, 3, np.float32)
+    (found,), (gradient,) = mx.vjp(activations.log_softmax, [mx.array(logits)], [mx.array(pull)])
+    np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-5)
+    np.testing.assert_allclose(gradient, pull - np.exp(expected), rtol=2e-5, atol=1e-12)

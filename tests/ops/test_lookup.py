@@ -6,7 +6,7 @@ import pytest
 
 from mlx_triple import UserError
 from mlx_triple.ops import Matches, lookup, lookup_naive, lookup_probes
-from mlx_triple.ops.lookup_plain import log_softmax
+from mlx_triple.ops.activations import log_softmax
 from mlx_triple.ops.selfcheck import normal
 
 from .scan_cases import as_numpy

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from mlx_triple import UserError, ops
-from mlx_triple.ops import dispatch, phrase, phrase_naive
+from mlx_triple.ops import dispatch, phrase, phrase_host, phrase_naive
 
 BUCKETS = [(1, 2, 3, 4, 6, 8, 12), (1,), (2, 7), (1, 3, 20)]
 
@@ -81,6 +81,21 @@ def test_decoding_after_a_long_history(search, period):
     found, _ = search(mx.array(text[None, -1:]), 8, BUCKETS[0], mx.array(text[None, :-1] + 1, mx.int32))
     expected = phrase_naive.phrase_match(text.tolist(), 4999, 8, BUCKETS[0], 65_536)
     np.testing.assert_array_equal(np.array(found)[:, 0, 0].T, expected)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_the_filter_of_a_long_history_loses_no_match(seed, monkeypatch):
+    monkeypatch.setattr(phrase_host, "RECENT", 30)
+    random, (_, k, buckets, _) = np.random.default_rng(seed), case(seed)
+    # Some tokens are rare, and some share their low 16 bits.
+    text = random.choice([0, 1, 2, 65_536, 7, 65_543], (2, 212), p=[0.5, 0.25, 0.15, 0.05, 0.03, 0.02])
+    window = int(random.integers(35, 220))
+    with dispatch.force("plain"):
+        history = mx.array(text[:, :200] + 1, mx.int32)
+        found, _ = ops.phrase_match(mx.array(text[:, 200:]), k, buckets, history, window=window)
+    for row, ids in enumerate(text.tolist()):
+        expected = [phrase_naive.phrase_match(ids, t, k, buckets, window) for t in range(200, 212)]
+        np.testing.assert_array_equal(np.stack(found, axis=-1)[row], expected)
 
 
 def test_it_can_be_compiled():
