@@ -12,15 +12,14 @@ constexpr int PAST = WINDOW - 1;
 const int tokens = sizes[0];
 const int width = sizes[1];
 const int spans = (tokens + SPAN - 1) / SPAN;
-const int sequence = int(threadgroup_position_in_grid.x) / spans;
-const int first = int(threadgroup_position_in_grid.x) % spans * SPAN;
-const int count = metal::min(SPAN, tokens - first);
+const int group = int(threadgroup_position_in_grid.x);
 const int member = int(thread_position_in_threadgroup.x);
 const int lane = member % 32;
-const size_t origin = size_t(sequence) * size_t(tokens);
 
 #if defined(FORWARD)
 
+const int sequence = group / spans, first = group % spans * SPAN, count = metal::min(SPAN, tokens - first);
+const size_t origin = size_t(sequence) * size_t(tokens);
 const bool masked = sizes[2] != 0;
 const bool resumed = sizes[3] != 0;
 const bool kept = sizes[4] != 0;
@@ -72,65 +71,72 @@ for (int c = member; c < width; c += GROUP) {
 //
 //     dx = (g - n mean(g n)) / rms(x) + d_skip
 //
-// d_skip is the gradient that came round the branch. `parts` gets this span's share of the gradients of the gain
-// and then of each tap, which the host adds up: atomics would not repeat.
+// d_skip is the gradient that came round the branch. A threadgroup takes `rounds` spans, and adds up its share of the
+// gradients of the gain and then of each tap in `parts`. The host adds those up: atomics would not repeat.
 threadgroup float scales[SPAN];
 threadgroup float overlaps[SPAN];
-for (int i = member / 32; i < count; i += GROUP / 32) {
-  const size_t row = (origin + first + i) * width;
-  float overlap = 0.0f;
-  for (int c = lane; c < width; c += 32) {
-    float du = 0.0f;
+const int rounds = sizes[2], last = metal::min((group + 1) * rounds, sizes[3] * spans);
+for (int job = group * rounds; job < last; ++job) {
+  const int first = job % spans * SPAN, count = metal::min(SPAN, tokens - first);
+  const size_t origin = size_t(job / spans) * size_t(tokens);
+  const bool fresh = job == group * rounds;
+  for (int i = member / 32; i < count; i += GROUP / 32) {
+    const size_t row = (origin + first + i) * width;
+    float overlap = 0.0f;
+    for (int c = lane; c < width; c += 32) {
+      float du = 0.0f;
 #pragma unroll
-    for (int k = 0; k < WINDOW; ++k) {
-      const float tap = TAPS > 0 ? static_cast<float>(taps[k * width + c]) : 1.0f;
-      if (first + i + PAST - k < tokens) du += tap * static_cast<float>(d_out[row + (PAST - k) * width + c]);
+      for (int k = 0; k < WINDOW; ++k) {
+        const float tap = TAPS > 0 ? static_cast<float>(taps[k * width + c]) : 1.0f;
+        if (first + i + PAST - k < tokens) du += tap * static_cast<float>(d_out[row + (PAST - k) * width + c]);
+      }
+      overlap += du * static_cast<float>(gain[c]) * static_cast<float>(x[row + c]);
     }
-    overlap += du * static_cast<float>(gain[c]) * static_cast<float>(x[row + c]);
+    const float scale = inverse_rms(x + row, width, lane);
+    overlap = metal::simd_sum(overlap) * scale / float(width);
+    if (lane == 0) {
+      scales[i] = scale;
+      overlaps[i] = overlap;
+    }
   }
-  const float scale = inverse_rms(x + row, width, lane);
-  overlap = metal::simd_sum(overlap) * scale / float(width);
-  if (lane == 0) {
-    scales[i] = scale;
-    overlaps[i] = overlap;
-  }
-}
-threadgroup_barrier(mem_flags::mem_threadgroup);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
 
-for (int c = member; c < width; c += GROUP) {
-  const float own_gain = static_cast<float>(gain[c]);
-  float tap[WINDOW];
-  float window[WINDOW];  // window[k] is d_out[t + PAST - k]
-  float sums[WINDOW];    // of window[k] n
-#pragma unroll
-  for (int k = 0; k < WINDOW; ++k) {
-    tap[k] = TAPS > 0 ? static_cast<float>(taps[k * width + c]) : 1.0f;
-    window[k] = 0.0f;
-    sums[k] = 0.0f;
-  }
-  for (int i = count + PAST - 1; i >= 0; --i) {
-    const size_t at = (origin + first + i) * width + c;
-    const float pull = first + i < tokens ? static_cast<float>(d_out[at]) : 0.0f;
-    const float n = i < count ? static_cast<float>(x[at]) * scales[i] : 0.0f;
-    float du = 0.0f;
+  for (int c = member; c < width; c += GROUP) {
+    const float own_gain = static_cast<float>(gain[c]);
+    float tap[WINDOW];
+    float window[WINDOW];  // window[k] is d_out[t + PAST - k]
+    float sums[WINDOW];    // of window[k] n
 #pragma unroll
     for (int k = 0; k < WINDOW; ++k) {
-      window[k] = k < PAST ? window[k < PAST ? k + 1 : k] : pull;
-      du += tap[k] * window[k];
-      sums[k] += window[k] * n;
+      tap[k] = TAPS > 0 ? static_cast<float>(taps[k * width + c]) : 1.0f;
+      window[k] = 0.0f;
+      sums[k] = 0.0f;
     }
-    if (i < count) {
-      dx[at] = static_cast<T>((du * own_gain - n * overlaps[i]) * scales[i] + static_cast<float>(d_skip[at]));
-    }
-  }
-  device float* part = parts + size_t(threadgroup_position_in_grid.x) * (1 + TAPS) * width + c;
-  float d_gain = 0.0f;
+    for (int i = count + PAST - 1; i >= 0; --i) {
+      const size_t at = (origin + first + i) * width + c;
+      const float pull = first + i < tokens ? static_cast<float>(d_out[at]) : 0.0f;
+      const float n = i < count ? static_cast<float>(x[at]) * scales[i] : 0.0f;
+      float du = 0.0f;
 #pragma unroll
-  for (int k = 0; k < WINDOW; ++k) {
-    d_gain += tap[k] * sums[k];
-    if (TAPS > 0) part[(1 + k) * width] = own_gain * sums[k];
+      for (int k = 0; k < WINDOW; ++k) {
+        window[k] = k < PAST ? window[k < PAST ? k + 1 : k] : pull;
+        du += tap[k] * window[k];
+        sums[k] += window[k] * n;
+      }
+      if (i < count) {
+        dx[at] = static_cast<T>((du * own_gain - n * overlaps[i]) * scales[i] + static_cast<float>(d_skip[at]));
+      }
+    }
+    device float* part = parts + size_t(group) * (1 + TAPS) * width + c;
+    float d_gain = 0.0f;
+#pragma unroll
+    for (int k = 0; k < WINDOW; ++k) {
+      d_gain += tap[k] * sums[k];
+      if (TAPS > 0) part[(1 + k) * width] = (fresh ? 0.0f : part[(1 + k) * width]) + own_gain * sums[k];
+    }
+    part[0] = (fresh ? 0.0f : part[0]) + d_gain;
   }
-  part[0] = d_gain;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
 #endif

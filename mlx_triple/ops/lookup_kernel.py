@@ -14,7 +14,7 @@ from .phrase import extend_history
 LANES = 32
 GROUP = 128
 # Positions whose weight gradients one threadgroup adds up.
-SPAN = 8
+SPAN = 16
 
 _MATCHES = ["positions", "lengths", "following"]
 _SCORER = ["from_match", "from_rank", "from_counts", "from_network", "to_weight"]

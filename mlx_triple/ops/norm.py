@@ -16,6 +16,9 @@ MAX_TAPS = 8
 # A threadgroup's tokens and threads.
 SPAN = 16
 GROUP = 128
+# The backward pass keeps a sum for each threadgroup, so once there are this many each takes several spans.
+ENOUGH_GROUPS = 256
+MOST_ROUNDS = 4
 
 FORWARD = Kernel(
     "norm_conv",
@@ -108,11 +111,15 @@ def _fused(
     return outputs[0], outputs[1], None
 
 
-def _geometry(x: mx.array, taps: Maybe) -> dict[str, Any]:
+def _spans(x: mx.array) -> int:
+    return len(x) * -(-x.shape[1] // SPAN)
+
+
+def _geometry(x: mx.array, taps: Maybe, groups: int) -> dict[str, Any]:
     count = 0 if taps is None else len(taps)
     return {
         "template": [("T", x.dtype), ("TAPS", count), ("SPAN", SPAN), ("GROUP", GROUP)],
-        "grid": (len(x) * -(-x.shape[1] // SPAN) * GROUP, 1, 1),
+        "grid": (groups * GROUP, 1, 1),
         "threadgroup": (GROUP, 1, 1),
     }
 
@@ -130,7 +137,7 @@ def _forward(
         ],
         output_shapes=[x.shape, (batch, len(taps) - 1, width) if keep and taps is not None else (1,)],
         output_dtypes=[x.dtype, x.dtype],
-        **_geometry(x, taps),
+        **_geometry(x, taps, _spans(x)),
     )
 
 
@@ -149,16 +156,18 @@ def _for_training(x: mx.array, gain: mx.array, taps: Maybe = None) -> tuple[mx.a
 def _backward(primals: Any, cotangents: Any, _: Any) -> list[mx.array]:
     x, gain, *conv = primals
     taps = conv[0] if conv else None
-    geometry, width = _geometry(x, taps), x.shape[2]
+    batch, tokens, width = x.shape
+    rounds = min(max(_spans(x) // ENOUGH_GROUPS, 1), MOST_ROUNDS)
+    groups = -(-_spans(x) // rounds)
     rows = 1 if taps is None else 1 + len(taps)
     dx, parts = BACKWARD(
         inputs=[
-            *(constants(x.shape[1], width), x, gain, constants(dtype=x.dtype) if taps is None else taps),
+            *(constants(tokens, width, rounds, batch), x, gain, *(conv or [constants(dtype=x.dtype)])),
             *(cotangent.astype(x.dtype) for cotangent in cotangents),
         ],
-        output_shapes=[x.shape, (geometry["grid"][0] // GROUP, rows * width)],
+        output_shapes=[x.shape, (groups, rows * width)],
         output_dtypes=[x.dtype, mx.float32],
-        **geometry,
+        **_geometry(x, taps, groups),
     )
     sums = parts.sum(axis=0).astype(x.dtype)
     return [dx, sums] if taps is None else [dx, sums[:width], sums[width:].reshape(taps.shape)]

@@ -1,6 +1,7 @@
 """A batch's weighted loss, in slices when the logits would be large."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import mlx.core as mx
@@ -49,21 +50,19 @@ def batch_loss(
     if "matches" in batch:
         matches = Matches(*batch["matches"])
         if inputs.size <= rows and "positions" not in batch:
-            logits = model.head(hidden)
-            log_probs = log_softmax(logits)
-            evidence = model.phrases.evidence(log_probs, inputs, matches.lengths, NO_STATE)
-            losses = _blended(model, hidden, logits, log_probs, batch["targets"], [*matches, evidence])
-            return (losses.flatten() * weights).sum()
+            evidence_of = partial(
+                model.phrases.evidence, tokens=inputs, lengths=matches.lengths, state=NO_STATE
+            )
+            return (_blended(model, hidden, batch["targets"], matches, evidence_of).flatten() * weights).sum()
         evidence = _evidence(model, mx.stop_gradient(hidden), inputs, matches, max(1, rows // len(inputs)))
         clues = [scored(part) for part in (*matches, evidence)]
 
     def loss_of(hidden: mx.array, span: slice) -> mx.array:
-        logits = model.head(hidden)
         if clues is None:
-            return (_cross_entropy(logits, targets[span]) * weights[span]).sum()
-        own = [part[span] for part in clues]
+            return (_cross_entropy(model.head(hidden), targets[span]) * weights[span]).sum()
+        *own, evidence = (part[span] for part in clues)
         return (
-            _blended(model, hidden, logits, log_softmax(logits), targets[span], own) * weights[span]
+            _blended(model, hidden, targets[span], Matches(*own), lambda _: evidence) * weights[span]
         ).sum()
 
     if targets.size <= rows:
@@ -81,16 +80,30 @@ def _cross_entropy(logits: mx.array, targets: mx.array) -> mx.array:
 def _blended(
     model: LanguageModel,
     hidden: mx.array,
-    logits: mx.array,
-    log_probs: mx.array,
     targets: mx.array,
-    clues: list[mx.array],
+    matches: Matches,
+    evidence_of: Callable[[mx.array], mx.array],
 ) -> mx.array:
     """The mixture's loss, with the gradient of a blend of that and the network's own."""
-    *matches, evidence = clues
-    of_hidden, scorer = hidden @ model.phrases.from_hidden, model.phrases.scorer
-    mixed, own = lookup.losses(logits, targets, log_probs, of_hidden, Matches(*matches), evidence, scorer)
+    of_hidden, hidden = cast(Any, _side_product(hidden, model.phrases.from_hidden))
+    logits = model.head(hidden)
+    log_probs = log_softmax(logits)
+    evidence, scorer = evidence_of(log_probs), model.phrases.scorer
+    mixed, own = lookup.losses(logits, targets, log_probs, of_hidden, matches, evidence, scorer)
     return mixed + NETWORK_SHARE * (own - mixed - mx.stop_gradient(own - mixed))
+
+
+@mx.custom_function
+def _side_product(x: mx.array, weight: mx.array) -> tuple[mx.array, mx.array]:
+    """`x @ weight`, and x for its main use, so that one product can add both of its gradients."""
+    return x @ weight, x
+
+
+@_side_product.vjp
+def _(primals: Any, cotangents: Any, _: Any) -> tuple[mx.array, mx.array]:
+    x, weight = primals
+    d_side, d_main = (part.flatten(0, -2) for part in cotangents)
+    return mx.addmm(d_main, d_side, weight.T).reshape(x.shape), x.flatten(0, -2).T @ d_side
 
 
 def _evidence(

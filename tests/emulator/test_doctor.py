@@ -5,12 +5,14 @@ import dataclasses
 import pytest
 
 from mlx_triple.ops import launch, selfcheck
-from mlx_triple.support import blas
+from mlx_triple.support import blas, timing
 
 
 @pytest.fixture(autouse=True)
 def _quick_cpu(monkeypatch):
     monkeypatch.setattr(launch, "platform", lambda: None)
+    monkeypatch.setattr(timing, "SAMPLE_SECONDS", 0)
+    monkeypatch.setattr(timing.gc, "collect", lambda: 0)
     shipped = list(selfcheck.OPS.values())
     monkeypatch.setattr(selfcheck, "OPS", {})
     for op in shipped:

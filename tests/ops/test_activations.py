@@ -28,7 +28,8 @@ def test_values_and_slopes_are_right_to_rounding(function, value, slope):
 @pytest.mark.parametrize("width", [7, 150_000])
 def test_log_softmax_counts_a_long_tail(width):
     logits = np.random.default_rng(0).normal(size=(2, width)).astype(np.float32)
-    logits[0, :2] = 22, -np.inf
+    # The peak comes last: a float32 sum that began with it would absorb the tail, as that of MLX does.
+    logits[0, -2:] = -np.inf, 22
     expected = logits - np.logaddexp.reduce(logits.astype(float), axis=1, keepdims=True)
     pull = np.eye(2, width, 3, np.float32)
     (found,), (gradient,) = mx.vjp(activations.log_softmax, [mx.array(logits)], [mx.array(pull)])

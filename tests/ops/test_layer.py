@@ -86,6 +86,12 @@ def test_the_history_is_of_each_rows_last_real_tokens(path, tokens, resumed):
         check_norm(mx.float32, (len(mask), tokens, 6), 3, resumed=resumed, mask=each, keep=True)
 
 
+@pytest.mark.parametrize("taps", [None, 3])
+def test_a_threadgroup_may_take_several_spans(kernels, monkeypatch, taps):
+    monkeypatch.setattr(norm, "ENOUGH_GROUPS", 2)
+    check_norm(mx.float32, (3, 35, 130), taps)
+
+
 def test_a_row_of_zeros_stays_finite(path):
     x, gain, taps = draw(mx.float32, (1, 4, 8), (8,), (3, 8))
     gradient = mx.grad(lambda x: norm.norm_conv(x, gain, taps, None, None, False)[0].sum())(x * 0)

@@ -86,7 +86,7 @@ def test_weights(path, k, vocab_size, sets):
     np.testing.assert_allclose(found, expected, rtol=2e-6, atol=2e-5)
 
 
-@pytest.mark.parametrize(("rows", "k", "vocab_size"), [(1, 24, 259), (8, 2, 3), (19, 24, 259), (9, 32, 130)])
+@pytest.mark.parametrize(("rows", "k", "vocab_size"), [(1, 24, 259), (16, 2, 3), (19, 24, 259), (9, 32, 130)])
 def test_losses_and_their_gradients(path, rows, k, vocab_size):
     logits, of_hidden, matches, evidence, scorer = case(rows, k, vocab_size)
     targets = mx.where(mx.arange(rows) % 3 < 2, matches.tokens[:, 0], vocab_size - 1)
