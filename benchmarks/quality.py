@@ -23,6 +23,8 @@ from .ledger import Ledger, Result, Table, cell, parser, run_tables
 from .speed.models import BASELINE
 
 SEEDS = (0, 1, 2)
+# This compares the layers, so `triple` goes without the phrase lookup, which suits either model.
+TOKEN_LOOKUP: dict[str, Any] = {"phrase_lookup": False, "query": "token"}
 MODELS: dict[str, dict[str, Any]] = {
     "`triple`": {"arch": "triple"},
     f"`{BASELINE}`": {"arch": BASELINE},
@@ -68,9 +70,12 @@ def _train(corpus: str, arch: str, seed: int, settings: dict[str, Any]) -> tuple
     split = CORPORA[corpus]()
     shape = {name: value for name, value in settings.items() if not hasattr(Recipe, name)}
     recipe = make_recipe(arch, "small", **{name: settings[name] for name in settings.keys() - shape.keys()})
+    shape |= {name: value for name, value in TOKEN_LOOKUP.items() if arch == "triple" and name not in shape}
     config = make_config(arch, "small", vocab_size=split.vocab_size, **shape)
     if arch == BASELINE:
-        config = match_parameters([config, make_config("triple", "small", vocab_size=split.vocab_size)])[0]
+        config = match_parameters(
+            [config, make_config("triple", "small", vocab_size=split.vocab_size, **TOKEN_LOOKUP)]
+        )[0]
     mx.random.seed(seed)
     model = make_model(config)
     windows = WindowSource(split.train, recipe.batch_size, recipe.seq_len, seed)

@@ -40,7 +40,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - name: Install the emulator's compiler and a fast BLAS
-        run: sudo apt-get update && sudo apt-get install -y clang libclang-rt-dev libopenblas0-pthread
+      - name: Install the emulator's compiler
+        run: sudo apt-get update && sudo apt-get install -y clang libclang-rt-dev
       - name: Test
         run: .ci/run
