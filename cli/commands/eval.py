@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def evaluate(
     run: Annotated[Path, typer.Argument(help="A run folder or Hub id.")],
-    data: Annotated[list[str], typer.Option(help="A file, a folder or a dataset name; repeatable.")],
+    data: Annotated[list[str], typer.Option(help="Files, folders, globs or data sets, as for train.")],
     seq_len: Annotated[
         int | None,
         typer.Option(
@@ -41,7 +41,8 @@ def evaluate(
     ] = None,
     encoding: Annotated[str, typer.Option(help="Encoding of the data.")] = "utf-8",
     text_field: Annotated[
-        str | None, typer.Option(help="The column or field that holds the text, if that is ambiguous.")
+        str | None,
+        typer.Option(help="The column or field that holds the text.", show_default="as trained"),
     ] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -82,7 +83,9 @@ def evaluate(
             if not seq_len and not unseen.is_run_split:
                 window = unseen.chat_length(longest_chat(model.config))
             text, protocol = unseen.rows(window), f"conversations of up to {window:,}"
-        index = load_context(context, tokenizer, encoding=encoding, without=text) if context else None
+        index = None
+        if context:
+            index = load_context(context, tokenizer, encoding=encoding, text_field=text_field, without=text)
         bar.reset(task, description="Scoring")
         metrics, by_position, _ = evaluate_text(model, text, window, advance, context=index)
         curves = {protocol: by_position}

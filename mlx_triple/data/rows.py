@@ -47,19 +47,30 @@ def _only_text_field(name: str, rows: list[Any]) -> str | None:
     for key, value in chain.from_iterable(row.items() for row in rows):
         if key in FIELDS or (isinstance(value, list) and value and isinstance(value[0], dict)):
             return None  # half a chat, or rows inside a row: any text beside them is not the data
-        if isinstance(value, str) and not _NUMBER_OR_DATE.fullmatch(value):
-            values.setdefault(key, []).append(value)
+        # Text inside a list or an object cannot be read, but it keeps an id beside it from being chosen.
+        for text in _strings(value):
+            if not _NUMBER_OR_DATE.fullmatch(text):
+                values.setdefault(key, []).append(text)
     usual = [key for key in values if key in _USUAL_TEXT_FIELDS]
     prose = [key for key in values if any(map(_is_prose, values[key]))]
     choices = prose or list(values)
     # A title or an author beside the body is no rival, but a summary would be.
-    if usual and not set(prose) - {*usual, "title", "author", "name"}:
+    if usual and not set(prose) - {*usual, "title", "author", "name", "meta", "metadata"}:
         choices = usual
     if len(choices) > 1:
         raise UserError(f"{name}: the text could be any of {_listed(choices)}; name it with --text-field")
     if choices:
         logger.info("%s: the text is in %r; --text-field names another field.", name, choices[0])
     return choices[0] if choices else None
+
+
+def _strings(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        if isinstance(item := pending.pop(), str):
+            yield item
+        elif isinstance(item, dict | list):
+            pending += islice(item.values() if isinstance(item, dict) else item, ROWS_SAMPLED)
 
 
 def _is_prose(value: str) -> bool:

@@ -30,6 +30,8 @@ _ZEROED = "\0" * 16
 # These can be all ASCII at first, and still are not the text that they stand for.
 _LOOKALIKES = {
     "%PDF-": "it is a PDF; save its text as a .txt file",
+    "{\\rtf": "it is rich text; save it as plain text",
+    "PK\3\4": "it is a zip archive; unpack it, or save a .docx, .epub or .xlsx as a .txt or .csv file",
     "version https://git-lfs.": "it only points to a file in Git LFS; fetch that with git lfs pull",
 }
 _BINARY = (
@@ -98,9 +100,9 @@ def _decoded(source: Source, file: IO[bytes], size: int) -> Iterator[str]:
 def _why_not_text(block: str, first: bool) -> str | None:
     """A stray control character is text. Many at the start, or a zeroed stretch anywhere, are not."""
     start = block[:1024] if first else ""
-    if ("\0" in block and _ZEROED in block) or len(_CONTROLS.findall(start)) > 1 + len(start) // 50:
-        return _BINARY
-    return next((reason for opening, reason in _LOOKALIKES.items() if start.startswith(opening)), None)
+    is_binary = ("\0" in block and _ZEROED in block) or len(_CONTROLS.findall(start)) > 1 + len(start) // 50
+    known = (reason for opening, reason in _LOOKALIKES.items() if start.startswith(opening))
+    return next(known, _BINARY if is_binary else None)
 
 
 def _undecodable(source: Source, line: int) -> UserError:

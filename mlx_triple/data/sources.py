@@ -14,7 +14,7 @@ from . import downloads, folders, format1
 from .cache import cache_folder
 from .config import DATASETS, dataset_name
 from .source_file import Source, extension, format_of
-from .split_names import P, divide
+from .split_names import P, divide, is_source_tree
 
 logger = logging.getLogger(__name__)
 
@@ -127,24 +127,26 @@ def _local(entry: str, encoding: str, scoring: bool, text_field: str | None, ver
         return {"train": [Source(str(path), path, format_of(path), encoding)]}
     if path.exists() and not path.is_dir():
         raise UserError(f"{entry} is a pipe or a device, which cannot be read twice; save it to a file")
+    is_program = False
     if version == 1:
         splits = format1.choose(path, folders.walk(path, use_gitignore=False)[0], scoring)
     else:
         root, files, ignored = (path, *_in_folder(path)) if path.is_dir() else (*_in_glob(path), [])
         sizes, left = folders.readable(files, encoding, text_field)
+        is_program = is_source_tree(sizes)
         left["ignored by git"] = ignored
         left = {reason: [file.relative_to(root) for file in files] for reason, files in left.items()}
         chosen = _choose(entry, {file.relative_to(root): size for file, size in sizes.items()}, scoring, left)
         splits = {split: [root / file for file in files] for split, files in chosen.items()}
     if not any(splits.values()):
         raise UserError(f"{entry} holds no text or rows")
-    return {
-        split: [
-            Source(str(file), file, format_of(file) if extension(file) in folders.DATA else "code", encoding)
-            for file in files
-        ]
-        for split, files in splits.items()
-    }
+
+    def source(file: Path) -> Source:
+        # JSON among a program's files, such as a lock file or a snapshot, is part of its text.
+        is_code = is_program and extension(file) not in folders.DATA
+        return Source(str(file), file, "code" if is_code else format_of(file), encoding)
+
+    return {split: list(map(source, files)) for split, files in splits.items()}
 
 
 def _in_folder(folder: Path) -> tuple[list[Path], list[Path]]:
@@ -198,7 +200,7 @@ def _note_held_out_names(files: list[Path]) -> None:
     parts = divide({Path(file.name): 1 for file in files})
     if parts["train"] and (held := parts["valid"] + parts["test"]):
         names = folders.describe({"named like held-out data": held})
-        logger.info("Training on %s too, since it was given by name.", names)
+        logger.info("Training on %s too: a file that is given by name is always trained on.", names)
 
 
 def empty_error(sources: Sequence[Source]) -> UserError:

@@ -64,6 +64,27 @@ def test_chats_are_scored_on_their_replies_after_the_whole_prompt(cli, train, tm
     assert cli("eval", run, "--data", longer, "--no-mask-prompt", "--json").json["tokens"] > 800
 
 
+def test_rows_are_read_by_the_field_that_they_were_trained_by(cli, train, tmp_path):
+    pairs = [(letters(120, seed), letters(120, 100 + seed)) for seed in range(20)]
+    rows = json_lines({"prompt": one, "completion": two, "both": one + two} for one, two in pairs)
+    data, run = write(tmp_path / "a.jsonl", rows), tmp_path / "run"
+    summary = train("run", data, "--iters", 1, "--text-field", "both")
+    held = cli("eval", run, "--data", data, "--json").json
+    assert held["loss"] == pytest.approx(summary["val_loss"], rel=1e-4) and held["tokens_left_out"] > 4000
+    other = write(tmp_path / "b.jsonl", json_lines([{"text": "New text."}]))
+    assert cli("eval", run, "--data", other, "--json").json["tokens"] == 10
+    table = write(tmp_path / "c.csv", "one,two\nOnce upon a time,And they all lived\n")
+    assert cli("eval", run, "--data", table, "--context", table, "--text-field", "two").code == 0
+
+
+def test_all_does_not_claim_to_leave_out_the_training_split(cli, train, tmp_path):
+    write(tmp_path / "in" / "train.txt", letters(300))
+    write(tmp_path / "in" / "valid.txt", letters(100, 1))
+    train("run", tmp_path / "in", "--iters", 1)
+    result = cli("eval", tmp_path / "run", "--data", tmp_path / "in", "--all", "--json")
+    assert result.json["tokens"] == 402 and "left out" not in result.err
+
+
 def test_context_helps_by_its_phrases_and_never_gives_the_scored_text_away(cli, train, tmp_path):
     book, run = write(tmp_path / "book.txt", letters(6000)), tmp_path / "run"
     train("run", book, "--iters", 20, "--seq-len", 16)

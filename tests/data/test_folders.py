@@ -39,6 +39,14 @@ def test_a_folder_gives_its_texts_in_order_and_nothing_else(tmp_path):
     assert read_documents(tmp_path) == read_documents(tmp_path, tmp_path / "a.md") == kept
 
 
+def test_rows_under_any_name_are_rows_unless_they_belong_to_a_program(tmp_path):
+    rows = json_lines([{"content": "one", "meta": {"note": "Taken from the web"}}, {"content": "two"}])
+    write(tmp_path / "part-00000", rows)
+    assert read_documents(tmp_path) == read_documents(tmp_path / "part-00000") == ["one", "two"]
+    write(tmp_path / "a.py", "pass\n" * 99)
+    assert read_documents(tmp_path) == ["pass\n" * 99, rows]
+
+
 def test_json_in_a_folder_is_read_if_it_is_rows(tmp_path):
     write(tmp_path / "a.json", '[\n {"text": "array"}\n]')
     write(tmp_path / "b.json", json_lines([{"story": "lines"}] * 2))

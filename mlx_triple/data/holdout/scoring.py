@@ -11,8 +11,9 @@ from .. import ranges
 from ..config import DataConfig
 from ..conversations import as_stream, fitting_length, scorable
 from ..corpus import percent
-from ..readers import Progress
+from ..readers import Progress, Reader
 from ..run_files import sources_of
+from ..sources import Source
 from ..store import Store, open_store
 from ..stream import TokenStream
 from ..tokenizer import Tokenizer
@@ -62,9 +63,11 @@ def load_unseen(
     progress: Progress | None = None,
 ) -> Unseen:
     """`config.data` less what `run` was trained on, unless `everything` is asked for."""
-    sources = sources_of(config.data, config, scoring=True)["valid"]
-    if everything:
-        sources = list(dict.fromkeys(sources_of(config.data, config)["train"] + sources))
+    found = sources_of(config.data, config) if everything else {"train": [], "valid": []}
+    held = found["valid"] or sources_of(config.data, config, scoring=True)["valid"]
+    sources = list(dict.fromkeys(found["train"] + held))
+    if not config.text_field and (field := saved_settings(run).get("data", {}).get("text_field")):
+        sources = [_with_field_if_present(source, field) for source in sources]
     store = open_store(sources, tokenizer, config.replies_only, progress)
     part = store.documents.everything
     if everything:
@@ -82,6 +85,16 @@ def load_unseen(
     if unseen.left_out:
         logger.warning(
             f"The run was trained on {percent(unseen.left_out / ranges.total(part))} of this data, so "
-            f"only the {ranges.total(unseen.part):,} held-out tokens are scored. --all scores the rest too."
+            "only the held-out part is scored. --all scores the rest too."
         )
     return unseen
+
+
+def _with_field_if_present(source: Source, field: str) -> Source:
+    """Rows that were trained on as a text would pass for new ones if they were now read as chats."""
+    as_trained = source._replace(text_field=field)
+    try:
+        next(iter(Reader([as_trained])), None)
+    except UserError:
+        return source
+    return as_trained
