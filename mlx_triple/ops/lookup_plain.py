@@ -4,10 +4,12 @@ Matches are (..., M): k from the history, followed by k from a context if there 
 from_match, from_rank, from_counts, from_network and to_weight.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 
 import mlx.core as mx
+import numpy as np
 
 from .activations import log_softmax
 from .norm import Maybe, with_history
@@ -37,12 +39,27 @@ def chance(vocab_size: int) -> float:
 def advance(
     found: Sequence[mx.array], tokens: mx.array, history: Maybe, best: Maybe, mask: Maybe = None
 ) -> tuple[list[mx.array], Maybe, mx.array]:
+    if mask is None and tokens.shape[1] == 1 and history is not None and best is not None:
+        # Inside `mx.compile`, arrays have no values yet.
+        with contextlib.suppress(ValueError):
+            return _advance_on_host(*map(np.asarray, (tokens, history, best, *found)))
     positions, lengths, following = (part[..., :1] for part in found)
     own = mx.concatenate([positions - 1, mx.minimum(lengths, 1), following], axis=-1)
     joined, best = with_history(own, 1, best, mask)
     pairs = zip(found, mx.split(joined[:, :-1], 3, axis=-1), strict=True)
     matches = [mx.concatenate([part[..., :-1], last], axis=-1) for part, last in pairs]
     return matches, None if history is None else extend_history(history, tokens, mask), best
+
+
+def _advance_on_host(
+    tokens: np.ndarray, history: np.ndarray, best: np.ndarray, *found: np.ndarray
+) -> tuple[list[mx.array], Maybe, mx.array]:
+    """A decoding step. Its search ran here too, and a dozen MLX operations would cost as much again."""
+    matches = np.stack(found, axis=-1)
+    own = np.minimum(matches[:, :, 0] - (1, 0, 0), (0, 1, 2**31 - 1)).astype(np.int32)
+    matches[:, :, -1] = best
+    history = np.concatenate([history[:, 1:], tokens + 1], axis=1)
+    return [mx.array(matches[..., part]) for part in range(3)], mx.array(history), mx.array(own)
 
 
 def evidence(

@@ -21,6 +21,7 @@ Found = tuple[
 KEY_BITS = 63
 MANY = 1024
 RECENT = 4096
+BLOCK = 1 << 15
 
 
 class _Step(NamedTuple):
@@ -169,6 +170,33 @@ def search_last(text: np.ndarray, spans: np.ndarray, k: int, buckets: Buckets, w
     return _best(phrases, text, np.concatenate(candidates, axis=1), k, buckets)
 
 
+class _Runs(NamedTuple):
+    """Sorted keys, with the end and the size of each phrase's run of them."""
+
+    keys: np.ndarray
+    stops: np.ndarray
+    sizes: np.ndarray
+
+    @classmethod
+    def of(
+        cls, step: _Step, text: np.ndarray, groups: np.ndarray, positions: np.ndarray, start: int
+    ) -> "_Runs":
+        """`positions` become the keys, a block at a time: fresh memory costs more than the sort."""
+        keys, ends = positions, np.ones(len(positions), bool)
+        blocks = [slice(first, first + BLOCK) for first in range(0, len(keys), BLOCK)]
+        for block in blocks:
+            keys[block] |= step.keys(text, groups[block], keys[block], start)
+        keys.sort()
+        for block in blocks:
+            ends[:-1][block] = keys[1:][block] ^ keys[:-1][block] >= 1 << step.position_bits
+        stops = np.flatnonzero(ends) + 1
+        return cls(keys, stops, np.diff(stops, prepend=0))
+
+    def newest(self, k: int) -> np.ndarray:
+        kept = np.minimum(self.sizes, k)
+        return self.keys.take(_ranges(self.stops - kept, kept))
+
+
 class Index:
     """The newest k occurrences of every phrase that `search` could ask for, in a text that never changes."""
 
@@ -178,21 +206,31 @@ class Index:
         longest = buckets[-1]
         # A match is of use only if a token follows it.
         positions = np.flatnonzero(np.logical_and(text[longest:-1], text[longest + 1 :]))
+        steps = list(_steps(buckets, self.largest + 1, len(text) // k, len(text)))
+        # Gathering from narrow numbers stays in the processor's cache.
+        text = text.astype(np.min_scalar_type(self.largest))
+        # One sort of the whole text serves every length that fits in a key: the newest occurrences of a short
+        # phrase are among those of its longer forms. One more than k tells which phrases are common.
+        _, token_bits, position_bits = steps[0]
+        reach = max(s.lags.stop for s in steps if s.lags.stop * token_bits + position_bits <= KEY_BITS)
+        wide = _Step(range(reach), token_bits, position_bits)
+        whole = _Runs.of(wide, text, np.zeros(len(positions), np.int8), positions, longest)
+        positions = whole.newest(k + 1) & (1 << position_bits) - 1
         groups = np.zeros(len(positions), np.int32)
         self.levels: list[tuple[_Step, np.ndarray, np.ndarray]] = []
-        for step in _steps(buckets, self.largest + 1, len(text) // k, len(text)):
+        for step in steps:
             if not len(positions):
                 break
-            keys = step.keys(text, groups, positions, longest)
-            keys |= positions
-            keys.sort()
-            phrases = keys >> step.position_bits
-            stops = np.append(np.flatnonzero(phrases[1:] != phrases[:-1]) + 1, len(keys))
-            sizes = np.diff(stops, prepend=0)
-            kept, common = np.minimum(sizes, k), sizes > k
-            self.levels.append((step, keys.take(_ranges(stops - kept, kept)), phrases[stops[common] - 1]))
-            positions = keys[np.repeat(common, sizes)] & (1 << step.position_bits) - 1
-            groups = np.repeat(np.arange(common.sum(), dtype=np.int32), sizes[common])
+            runs = _Runs.of(step, text, groups, positions, longest)
+            refined = runs.keys[runs.stops[runs.sizes > k] - 1] >> position_bits
+            self.levels.append((step, runs.newest(k), refined))
+            if step.lags.stop == reach:
+                runs = whole
+                del whole
+            common = runs.sizes > k
+            positions = runs.keys[np.repeat(common, runs.sizes)]
+            positions &= (1 << position_bits) - 1
+            groups = np.repeat(np.arange(common.sum(), dtype=np.int32), runs.sizes[common])
 
     def search(self, phrases: np.ndarray) -> Found:
         """The matches of phrases (Q, longest), in text order."""

@@ -107,7 +107,8 @@ def test_it_can_be_compiled():
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_an_index_gives_the_naive_matches_and_none_across_a_gap(seed):
+def test_an_index_gives_the_naive_matches_and_none_across_a_gap(seed, monkeypatch):
+    monkeypatch.setattr(phrase_host, "BLOCK", 17)
     (context, asked), k, buckets, _ = case(seed, 120)
     context[np.random.default_rng(seed).random(120) < 0.05] = -1
     asked[10] = 150_001
