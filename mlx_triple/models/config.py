@@ -42,6 +42,7 @@ class ModelConfig:
     phrase_lookup: bool = False
     history: int = 65_536  # tokens that the phrase lookup reads back
     matches: int = 24  # that it weighs
+    given_trust: bool = True  # in a phrase as unlikely as random tokens; off if prompts are not scored
 
     query: Literal["none", "parallel", "serial", "previous", "token"] = "none"
     retrieval_layers: Literal["all", "last"] = "all"

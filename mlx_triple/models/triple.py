@@ -11,7 +11,7 @@ from .. import ops
 from ..errors import UserError
 from ..ops import lookup
 from ..ops.activations import log_softmax
-from ..ops.lookup_plain import BUCKETS, FEATURES, LONGEST, SCORER_RATE, SCORER_UNITS
+from ..ops.lookup_plain import BUCKETS, FEATURES, LONGEST, SCORER_RATE, SCORER_UNITS, untrusted
 from ..ops.phrase import extend_history
 from .branch import enter, leave
 from .cache import NO_STATE, Slots, State, make_cache, open_cache
@@ -96,9 +96,11 @@ class PhraseLookup(nn.Module):
     slots: Slots = ("expected", "surprises")
     search_slots: Slots = ("history", "best")
 
-    def __init__(self, d_model: int, matches: int = 24, history: int = 65_536) -> None:
+    def __init__(
+        self, d_model: int, matches: int = 24, history: int = 65_536, given_trust: bool = True
+    ) -> None:
         super().__init__()
-        self.k, self.window = matches, history
+        self.k, self.window, self.given_trust = matches, history, given_trust
 
         def start(rows: int, scale: float, direct: Sequence[float] = ()) -> mx.array:
             """The last of the units is linear, and starts as a sound rule of thumb."""
@@ -164,7 +166,7 @@ class PhraseLookup(nn.Module):
         """How surprised the network was by each match's phrase, which is the key to its weight."""
         found, after = lookup.evidence(log_probs, tokens, lengths, state.read(self.slots), state.mask)
         state.write(self.slots, after)
-        return found
+        return found if self.given_trust else untrusted(found, lengths, log_probs.shape[-1])
 
     @property
     def scorer(self) -> list[mx.array]:
@@ -181,7 +183,7 @@ class LanguageModel(nn.Module):
         self.add_layers(make_mixer)
         self.final_norm = make_norm(config)
         if config.phrase_lookup:
-            self.phrases = PhraseLookup(config.d_model, config.matches, config.history)
+            self.phrases = PhraseLookup(config.d_model, config.matches, config.history, config.given_trust)
 
     def add_layers(self, make_mixer: Callable[[ModelConfig], Mixer]) -> None:
         self.layers = [Block(self.config, make_mixer(self.config)) for _ in range(self.config.layers)]

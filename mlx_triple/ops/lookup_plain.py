@@ -36,6 +36,11 @@ def chance(vocab_size: int) -> float:
     return max(2.0, math.log(vocab_size) - 3.5)
 
 
+def untrusted(evidence: mx.array, lengths: mx.array, vocab_size: int) -> mx.array:
+    """`evidence`, capped just short of where `weigh` gives trust."""
+    return mx.minimum(evidence, chance(vocab_size) * mx.stop_gradient(lengths) + 7)
+
+
 def advance(
     found: Sequence[mx.array], tokens: mx.array, history: Maybe, best: Maybe, mask: Maybe = None
 ) -> tuple[list[mx.array], Maybe, mx.array]:

@@ -163,6 +163,9 @@ def _fit_to_data(
         model = replace(
             settings.model, vocab_size=corpus.tokenizer.vocab_size, max_positions=table and max(table, length)
         )
+        if model.phrase_lookup and "given_trust" not in given:
+            # The network would find the template, which it is never asked to predict, as unlikely as a key.
+            model = replace(model, given_trust=not (corpus.train.chats and settings.data.replies_only))
         return replace(settings.changed(seq_len=length), model=model)
 
     def probe(settings: Settings) -> Trainer:

@@ -89,3 +89,13 @@ def test_the_repetition_penalty_breaks_a_loop_that_the_lookup_is_sure_of(run):
     assert generate(model, tokenizer, "ab" * 40, **GREEDY) == "abababab"
     penalised = generate(model, tokenizer, "ab" * 40, repetition_penalty=10, seed=0, max_tokens=8)
     assert not penalised.startswith("abab")
+
+
+@pytest.mark.parametrize("given_trust", [True, False])
+def test_an_unlikely_phrase_is_copied_against_the_scorer_only_with_given_trust(given_trust):
+    """To a network that is tuned on replies alone, the chat template is such a phrase."""
+    mx.random.seed(0)
+    model = mlx_triple.build_model("triple", d_model=32, layers=1, given_trust=given_trust)
+    model.phrases.from_rank[:, -1] = -100.0
+    reply = generate(model, load_tokenizer("byte"), "\nassistant:\nY.\nassistant:\n", temp=0, max_tokens=1)
+    assert (reply == "Y") == given_trust

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import mlx_triple
+from mlx_triple import runs
 from mlx_triple.data import downloads
 from tests.generation.support import TEXT, mlx_lm_command
 
@@ -34,6 +35,7 @@ def test_from_text_to_a_shared_chat_model(cli, capsys, monkeypatch, tmp_path, sh
 
     assert cli(*pretrain[1:], *quick, "--d-model", 32, "--layers", 1, "--iters", 10).code == 0
     assert cli(*tune[1:], *quick, "--iters", 60, "--learning-rate", 0.02).code == 0
+    assert [runs.model_config(f"runs/{name}").given_trust for name in ("base", "chat")] == [True, False]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"7: plum?\n")))
     reply = cli(*chat[1:], "--temp", 0, "--max-tokens", 30)
     assert re.search(r"It is (purple|green)\.\n$", reply.out) and not reply.err
