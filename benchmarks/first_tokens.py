@@ -68,7 +68,7 @@ def main() -> None:
         for folder in folders.values():
             python(folder, "-c", MAKE_RUN)
             # Bytecode, as an install has it.
-            python(folder, "-c", "import mlx_lm, mlx_triple.cli.main, mlx_triple.generation.step")
+            python(folder, "-c", "import mlx_lm, mlx_triple.cli.main, mlx_triple.generation")
         rounds = [{name: generate(folder) for name, folder in folders.items()} for _ in range(2 + LATER_RUNS)]
         help_seconds = min(python(folders["now"], "-m", "mlx_triple.cli", "--help")[0] for _ in range(3))
 

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from ..models.config import ModelConfig
 
 _SCORES = {
-    "full_val_loss": "Held-out loss, nats a token, in windows from empty state",
-    "full_val_bits_per_byte": "Held-out bits per byte, in those windows",
+    "full_val_loss": "Held-out loss, nats a scored token, each window or chat from empty state",
+    "full_val_bits_per_byte": "The same in bits per byte",
     "full_val_loss_with_context": "Held-out loss, nats a token, with context",
 }
 
