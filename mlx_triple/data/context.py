@@ -1,7 +1,6 @@
 """`--context`: files that the phrase lookup reads, and the network never has to."""
 
 import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,7 +11,8 @@ from ..errors import UserError
 from . import ranges
 from .config import DataConfig
 from .encoder import encode_documents
-from .holdout.passages import PASSAGE, find, make_record, spell
+from .holdout.passages import find, make_record
+from .holdout.quotes import find_quotes
 from .readers import Reader
 from .run_files import sources_of
 from .sources import Source, empty_error
@@ -136,19 +136,8 @@ def _texts(codes: np.ndarray, bounds: np.ndarray, tokenizer: Tokenizer) -> Docum
 def _hide(context: Documents, scored: TokenStream) -> np.ndarray:
     bounds = np.array([0, len(scored.codes)]) if scored.bounds is None else scored.bounds
     record = make_record(_texts(scored.codes, bounds, context.tokenizer), ranges.union(scored.spans))
-    hidden = ranges.union(find(context, context.everything, record), _whole_copies(context, scored))
+    hidden = ranges.union(find(context, context.everything, record), find_quotes(context, scored))
     if len(hidden):
         logger.info(f"{ranges.total(hidden):,} tokens of --context repeat the scored text, and are not read.")
     context.codes[ranges.positions(hidden)] = GAP
     return context.codes
-
-
-def _whole_copies(context: Documents, scored: TokenStream) -> np.ndarray:
-    """Where the context quotes all of a scored text that is too short to be a passage."""
-    if len(scored) > PASSAGE + 2:
-        return ranges.NOTHING
-    quote = b"".join(map(context.tokenizer.token_bytes, scored.read(0, len(scored))[0].tolist())).strip()
-    text, offsets = spell(context.codes, context.tokenizer)
-    found = [match.span() for match in re.finditer(re.escape(quote), text.data)] if quote else []
-    starts, stops = np.array(found, np.int64).reshape(-1, 2).T
-    return np.stack([offsets.searchsorted(starts, side="right") - 1, offsets.searchsorted(stops)], axis=1)

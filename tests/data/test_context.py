@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import numpy as np
@@ -7,6 +8,7 @@ from mlx_triple.data import context
 from mlx_triple.data.config import DataConfig
 from mlx_triple.data.context import GAP, context_tokens, read_context
 from mlx_triple.data.corpus import load_stream, prepare_corpus
+from mlx_triple.data.holdout import quotes
 from mlx_triple.errors import UserError
 from tests.data.support import BOS, BYTES, EOS, json_lines, letters, prose, texts_of, write
 
@@ -51,6 +53,27 @@ def test_a_quoted_text_is_hidden_and_short_phrases_stay(tmp_path, size):
     tokens = context_tokens(write(tmp_path / "b.jsonl", json_lines(rows)), BYTES, without=scored)
     assert tokens[: len(phrase) + 2].tolist() == [BOS, *phrase.encode(), EOS]
     assert "".join(readable(tokens[len(phrase) + 2 :])).isupper()
+
+
+@pytest.mark.parametrize("size", [16, 60, 140, 191])
+@pytest.mark.parametrize(
+    ("scored", "other"), [*itertools.permutations(["rows", "lines", "chats"], 2), ("replies", "lines")]
+)
+def test_short_rows_and_replies_are_hidden_in_any_layout(tmp_path, monkeypatch, size, scored, other):
+    monkeypatch.setattr(quotes, "WINDOW_BYTES", 100)
+    rows = [f"X{letters(size - 2, seed).upper()}X" for seed in range(5)]
+
+    def saved(layout, texts):
+        if layout == "lines":
+            return write(tmp_path / "lines.txt", "\n".join(texts))
+        turns = [[{"role": "user", "content": "hi"}, {"role": "assistant", "content": t}] for t in texts]
+        found = [{"text": text} for text in texts] if layout == "rows" else [{"messages": t} for t in turns]
+        return write(tmp_path / f"{layout}.jsonl", json_lines(found))
+
+    rest = letters(300, 9).strip()
+    text = load_stream(saved(scored, rows), BYTES, mask_prompt=scored == "replies")
+    left = "".join(readable(context_tokens(saved(other, [rest, *rows[::-1]]), BYTES, without=text)))
+    assert rest[:200] in left and left.islower()
 
 
 def test_too_much_is_refused_before_it_is_read(tmp_path, monkeypatch):
