@@ -63,7 +63,7 @@ def info(
         emit_json(facts)
         return
     length, growth, bits = facts["seq_len"], facts["cache_bytes_per_token"], facts.get("quantization_bits")
-    has_state = facts["mixer"] in ("dense", "slot") or facts["side_layer"]
+    has_state = facts["mixer"] not in ("attention", "rotary") or facts["side_layer"]
     rows = [
         ("architecture", facts["arch"]),
         ("width", facts["d_model"]),

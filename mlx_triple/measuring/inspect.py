@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..data.context import Context, check_lookup
+from ..data.context import Context, Paths, check_lookup, read_context
 from ..data.tokenizer import Tokenizer
 from ..errors import UserError
 from ..evaluation import MAX_LOGITS, evaluation_mode
@@ -44,21 +44,22 @@ class Token:
 
 
 def inspect(
-    model: LanguageModel, tokenizer: Tokenizer, text: str, context: Context | None = None
+    model: LanguageModel, tokenizer: Tokenizer, text: str, context: Context | Paths | None = None
 ) -> list[Token]:
-    """Read `text` as one stream, as `eval --stream` reads a file. `context` comes from `read_context`."""
+    """Read `text` as one stream, as `eval --stream` reads a file. `context` is paths, or `read_context`'s."""
     ids = _encode(tokenizer, text)
     check_context(model.config, len(ids) - 1, len(ids) - 1)
     if context is not None:
         check_lookup(model.config)
-    index, cache = None if context is None else PhraseIndex(context.tokens), model.make_cache()
+    files = context if context is None or isinstance(context, Context) else read_context(context, tokenizer)
+    index, cache = None if files is None else PhraseIndex(files.tokens), model.make_cache()
     sizes = tokenizer.byte_lengths.astype(np.int64)[ids]
     offsets, stream, found = np.cumsum(sizes) - sizes, TextStream(tokenizer), []
 
     def source(t: int, place: int, position: int, length: int) -> Source:
-        if context is None or place < model.config.matches:
+        if files is None or place < model.config.matches:
             return Source(None, int(offsets[t + position + 1]), length)
-        return Source(*context.locate(len(context.tokens) + position + model.config.history + 2), length)
+        return Source(*files.locate(len(files.tokens) + position + model.config.history + 2), length)
 
     piece = min(ATTENTION_PIECE, max(1, MAX_LOGITS // model.config.vocab_size))
     with evaluation_mode(model):

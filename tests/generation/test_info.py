@@ -26,6 +26,11 @@ def test_a_run_has_the_cache_that_a_real_prompt_leaves(cli, run_of, arch):
     assert f"{facts['parameters']:,}" in cli("info", run_of(arch)).out
 
 
+@pytest.mark.parametrize(("arch", "size"), [("triple", "16"), ("gated-delta", "16"), ("transformer", "none")])
+def test_every_recurrent_mixer_has_a_state_size(cli, arch, size):
+    assert ["state", "size", size] in map(str.split, cli("info", "--arch", arch).out.splitlines())
+
+
 def test_mistakes_are_named(cli, run_of, tmp_path):
     for args, cause in (
         ([tmp_path], "not a run"),

@@ -4,7 +4,7 @@ import pytest
 
 from mlx_triple import build_model, runs
 from mlx_triple.data.tokenizer import load_tokenizer
-from mlx_triple.measuring.inspect import LAGS, memory_of_heads
+from mlx_triple.measuring.inspect import LAGS, inspect, memory_of_heads
 
 QUOTE = "Zebras [bold]quickly[/] vexed the jumpy gnome\x1b"
 FILLER = "the cat sat on the mat, and the dog sat on the log. "
@@ -76,3 +76,9 @@ def test_the_plot_is_drawn_and_mistakes_are_named(cli, run, tmp_path):
     assert "has none" in cli("inspect", attention, "--prompt", "a", "--plot", tmp_path / "no.png").err
     assert "does not have" in cli("inspect", attention, "--prompt", "a", "--context", tmp_path).err
     assert "takes a text" in cli("inspect", run, "--prompt", "").err
+
+
+def test_a_context_in_python_can_be_a_path(run, tmp_path):
+    (file := tmp_path / "a.txt").write_text(FILLER + QUOTE)
+    source = inspect(*runs.load(run), QUOTE, context=file)[-1].source
+    assert (source.file, source.offset) == (str(file), len(FILLER + QUOTE) - 1)
