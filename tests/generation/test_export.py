@@ -8,6 +8,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
+import mlx.core as mx
+import mlx_lm
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
@@ -15,6 +18,7 @@ import mlx_triple
 from mlx_triple import runs
 from mlx_triple.export import FILES, bundle, export
 from mlx_triple.generation import generate
+from mlx_triple.ops import dispatch
 from tests.generation.servers import running
 from tests.generation.support import TEXT, mlx_lm_command
 
@@ -47,6 +51,29 @@ def test_an_export_gives_our_text_without_this_package_and_after_quantizing(run_
     originals = [run_of("triple"), run_of("gated-hybrid"), folders[2]]
     assert texts == [generate(*mlx_triple.load(run), PROMPT, temp=0, max_tokens=12) for run in originals]
     assert kernel == bundle.sources()["metal_kernels/triple_scan.metal"]
+
+
+def test_an_exports_own_kernels_give_our_logits(run_of, tmp_path, kernels, request):
+    export(run_of(), tmp_path / "out")
+    model, _ = mlx_lm.load(str(tmp_path / "out"), trust_remote_code=True)
+    package = type(model).__module__.partition(".")[0]
+    assert package != "mlx_triple"
+    theirs, their_dispatch = (sys.modules[f"{package}.ops.{name}"] for name in ("launch", "dispatch"))
+    launched = set()
+
+    def run(kernel, **arguments):
+        launched.add(kernel.file)
+        if theirs._gpu():
+            return kernel.on_gpu(**arguments)
+        return request.getfixturevalue("emulator").launch(kernel, **arguments)
+
+    tokens = mx.array([list(b"abcab abc")])
+    with theirs.redirect(run), their_dispatch.force("unchecked"):
+        logits = np.array(model(tokens))
+    with dispatch.force("plain"):
+        expected = np.array(mlx_triple.load(run_of())[0](tokens))
+    assert any("scan" in file for file in launched) and any("phrase" in file for file in launched), launched
+    np.testing.assert_allclose(logits, expected, atol=1e-3)
 
 
 def test_the_exported_source_is_the_model_alone_and_needs_only_what_mlx_lm_brings():
