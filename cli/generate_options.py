@@ -8,13 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mlx_triple.errors import UserError
 from mlx_triple.generation.sampling import Sampling
 from mlx_triple.support.terminal import printable
+
+from .common import console
+
+if TYPE_CHECKING:
+    from mlx_triple.models.triple import LanguageModel
 
 
 def _sampling(text: str, **more: Any) -> Any:
@@ -43,6 +48,14 @@ def sampling(flags: typer.Context) -> dict[str, Any]:
 
 def write(text: str) -> None:
     typer.echo(printable(text).encode(), nl=False)
+
+
+def announce_pause(model: "LanguageModel", steps: int = -1, batched: bool = False) -> None:
+    """Tell whoever watches, before the text starts and not in the middle of it. -1 steps is no limit."""
+    from mlx_triple.generation.step import will_pause
+
+    if console.is_terminal and will_pause(model, sys.maxsize if steps == -1 else steps, batched):
+        console.print("Generation may pause for some seconds, once, while MLX compiles for this CPU.")
 
 
 @contextmanager

@@ -63,6 +63,7 @@ def chat(
             "This run never saw chats, so it continues your text and does not answer it. "
             "To teach it: mlx-triple train --init-from RUN --data chats.jsonl"
         )
+    options.announce_pause(model)
     typed = sys.stdin is not None and sys.stdin.isatty()
     for line in _typed_lines() if typed else _piped_lines(encoding):
         if line.strip() == "/exit":
@@ -79,6 +80,8 @@ def _turn(conversation: "Conversation", line: str) -> None:
     if line.strip() == "/reset":
         conversation.reset()
         console.print("(new conversation)")
+    elif line.strip() == "/help":
+        console.print(HELP)
     elif line.strip():
         (reply,) = conversation.say(line, options.write).samples
         options.write("\n")

@@ -55,6 +55,7 @@ def generate(
     options.skip_transformers()
     model, tokenizer = load(run)
     text = options.read_prompt(prompt, prompt_file, encoding)
+    options.announce_pause(model, max_tokens or generation.DEFAULT_MAX_TOKENS, num_samples > 1)
 
     def show_first(index: int, piece: str) -> None:
         if index == 0:

@@ -45,6 +45,7 @@ def serve(
     )
     with server, contextlib.suppress(KeyboardInterrupt):
         console.print(f"Serving {server.model_name} at {server.url} (Ctrl-C stops it)")
+        options.announce_pause(server.engine.decoder.model)
         server.serve_forever()
 
 

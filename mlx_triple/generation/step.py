@@ -27,8 +27,7 @@ class Step:
     def __init__(self, model: LanguageModel, context: PhraseIndex | None = None) -> None:
         self._model, self._context = model, context
         self.mixes = model.config.phrase_lookup  # whether its logits are log-probabilities
-        # Keys and values grow, and a position table is checked in Python at every step.
-        self._fixed_shapes = not model.config.attends and model.config.max_positions is None
+        self._fixed_shapes = _has_fixed_shapes(model)
         self._waited = {False: 0, True: 0}  # for one row and for several, which need other kernels
         self._function: Any = None
         self.compiled = False  # whether the latest step was
@@ -75,11 +74,24 @@ class Step:
         if mx.default_device() == mx.gpu:
             return True
         if self._waited[batched] <= EAGER_STEPS:
-            self._waited[batched] = max(self._waited[batched] + 1, _count_step(self._model, batched))
+            self._waited[batched] = max(self._waited[batched] + 1, _count_steps(self._model, batched, 1))
         return self._waited[batched] > EAGER_STEPS
 
 
-def _count_step(model: LanguageModel, batched: bool) -> int:
+def will_pause(model: LanguageModel, steps: int, batched: bool) -> bool:
+    """Whether this machine's one wait for the C++ compiler falls within the next `steps`."""
+    if mx.default_device() == mx.gpu or not _has_fixed_shapes(model):
+        return False
+    taken = _count_steps(model, batched, 0)
+    return taken <= EAGER_STEPS < taken + steps
+
+
+def _has_fixed_shapes(model: LanguageModel) -> bool:
+    """Keys and values grow, and a position table is checked in Python at every step."""
+    return not model.config.attends and model.config.max_positions is None
+
+
+def _count_steps(model: LanguageModel, batched: bool, more: int) -> int:
     """How many such steps this machine has taken. The count lies beside MLX's kernels, and goes with them."""
     config = model.config
     kind = (config.arch, config.query, config.phrase_lookup, model.embed.weight.dtype, batched)
@@ -88,6 +100,6 @@ def _count_step(model: LanguageModel, batched: bool) -> int:
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
         with Path(folder, f"mlx-triple-{zlib.crc32(repr(kind).encode()):08x}.steps").open("ab") as tally:
-            return tally.tell() + (tally.write(b".") if tally.tell() <= EAGER_STEPS else 0)
+            return tally.tell() + (tally.write(b"." * more) if tally.tell() <= EAGER_STEPS else 0)
     except OSError:
         return 0

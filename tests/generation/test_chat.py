@@ -45,10 +45,14 @@ def test_the_command_reads_a_turn_a_line_and_resets(piped, run_of):
     run = run_of(chat=True)
     conversation = Conversation(*mlx_triple.load(run), system="Hé", **GREEDY)
     first, second = (printable(conversation.say(text).samples[0].text) for text in ("Why?", "Où?"))
-    data = "Why?\r\n\r\nOù?\r\n/reset\r\nWhy?\r\n/exit\r\nunread".encode("utf-8-sig")
+    data = "Why?\r\n\r\nOù?\r\n/reset\r\n/help\r\nWhy?\r\n/exit\r\nunread".encode("utf-8-sig")
     result = piped(run, data, "--system", "Hé")
     assert (result.code, result.out) == (0, f"{first}\n{second}\n{first}\n")
-    assert "never saw" not in result.err and "cut at 10 tokens" in result.err
+    assert (
+        "never saw" not in result.err
+        and "/reset starts again" in result.err
+        and "cut at 10 tokens" in result.err
+    )
     refused = piped(run, "Où?".encode("latin-1"))
     assert refused.code == 1 and "--encoding" in refused.err
 

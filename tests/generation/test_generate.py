@@ -10,6 +10,7 @@ import pytest
 
 import mlx_triple
 from mlx_triple import UserError
+from mlx_triple.cli.common import console
 from mlx_triple.data.tokenizer import load_tokenizer
 from mlx_triple.generation import complete, generate
 from mlx_triple.generation import step as generation_step
@@ -199,6 +200,18 @@ def test_a_cpu_waits_for_no_compiler_at_first_and_later_compiles_from_the_first_
     assert choices(1, batched=True) == [False]
     monkeypatch.setenv("MLX_CPU_CACHE_DIR", str(next(tmp_path.iterdir()) / "unwritable"))
     assert choices(4) == [False, False, False, True]
+
+
+def test_a_terminal_is_told_of_the_pause_only_by_the_command_that_meets_it(
+    cli, run_of, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MLX_CPU_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(generation_step, "EAGER_STEPS", 4)
+    monkeypatch.setattr(generation_step.mx, "compile", lambda function: function)
+    monkeypatch.setattr(mx, "default_device", lambda: mx.cpu)
+    monkeypatch.setattr(type(console), "is_terminal", True)
+    flags = ["generate", run_of(), "-p", "a", "-m", 2, "--temp", 0]
+    assert ["may pause" in cli(*flags).err for _ in range(4)] == [False, False, True, False]
 
 
 def test_the_command_does_not_import_transformers_and_mlx_lm_still_works_after_it(run_of):
