@@ -30,6 +30,7 @@ from mlx_triple.serving import Server
 TEXT = " ".join("".join(topics.values()).split())
 TURNS, TURN_BYTES, REPLY_TOKENS = 50, 60, 40
 PROMPTS, PROMPT_BYTES, LIMIT = 100, 10_000, 16_000_000
+PAUSE = 0.05  # seconds that the server's user takes to type a turn
 LETTERS = dict.fromkeys(b"abcdefghijklmnopqrstuvwxyz ", 50)
 draw = random.Random(0)
 
@@ -63,6 +64,7 @@ def server_starts(server: Server) -> list[float]:
     for _ in range(TURNS):
         messages.append({"role": "user", "content": passage(TURN_BYTES)})
         body = {"messages": messages, "max_tokens": REPLY_TOKENS, "temperature": 0.8, "logit_bias": LETTERS}
+        time.sleep(PAUSE)
         start = time.perf_counter()
         choices = stream(server, "/v1/chat/completions", body)
         pieces = [(choice["delta"]["content"], time.perf_counter()) for choice in choices]

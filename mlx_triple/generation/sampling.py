@@ -13,7 +13,8 @@ from typing import Any
 from ..errors import UserError
 
 _STRONGEST = 1_000_000
-_WINDOW = (Integral, 1, 2**31 - 1)
+WIDEST_WINDOW = 2**31 - 1
+_WINDOW = (Integral, 1, WIDEST_WINDOW)
 _RANGES: dict[str, tuple[Any, float, float]] = {
     "temp": (Real, 0, math.inf),
     "top_p": (Real, 0, 1),

@@ -74,7 +74,7 @@ class Step:
         if mx.default_device() == mx.gpu:
             return True
         if self._waited[batched] <= EAGER_STEPS:
-            self._waited[batched] = max(self._waited[batched] + 1, _count_steps(self._model, batched, 1))
+            self._waited[batched] = max(self._waited[batched] + 1, _count_step(self._model, batched, 1))
         return self._waited[batched] > EAGER_STEPS
 
 
@@ -82,7 +82,7 @@ def will_pause(model: LanguageModel, steps: int, batched: bool) -> bool:
     """Whether this machine's one wait for the C++ compiler falls within the next `steps`."""
     if mx.default_device() == mx.gpu or not _has_fixed_shapes(model):
         return False
-    taken = _count_steps(model, batched, 0)
+    taken = _count_step(model, batched, 0)
     return taken <= EAGER_STEPS < taken + steps
 
 
@@ -91,7 +91,7 @@ def _has_fixed_shapes(model: LanguageModel) -> bool:
     return not model.config.attends and model.config.max_positions is None
 
 
-def _count_steps(model: LanguageModel, batched: bool, more: int) -> int:
+def _count_step(model: LanguageModel, batched: bool, more: int) -> int:
     """How many such steps this machine has taken. The count lies beside MLX's kernels, and goes with them."""
     config = model.config
     kind = (config.arch, config.query, config.phrase_lookup, model.embed.weight.dtype, batched)

@@ -6,7 +6,7 @@ import logging
 import secrets
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
@@ -42,13 +42,26 @@ class Engine(threading.Thread):
         super().__init__(daemon=True)
         self.decoder, self._capacity = decoder, capacity
         self.closing = False
-        self._waiting: SimpleQueue[Job | None] = SimpleQueue()
+        self._waiting: SimpleQueue[Job | Iterator[bool] | None] = SimpleQueue()
+        self._ahead: Iterator[bool] | None = None
         self._jobs: dict[Row, Job] = {}
         self._readings: deque[tuple[Job, Reading]] = deque()
         self._batches: list[Batch] = []
 
     def submit(self, job: Job) -> None:
         self._waiting.put(job)
+
+    def read_ahead(self, encode: Callable[[], list[int]]) -> None:
+        """Read a prompt that may come into the cache, unless or until there is a job to do."""
+
+        def pieces() -> Iterator[bool]:
+            with suppress(Exception):  # a request for that prompt will meet the error, and report it
+                reading = self.decoder.read(encode())
+                while not reading.done:
+                    yield True
+                    reading.advance()
+
+        self._waiting.put(pieces())
 
     def close(self) -> None:
         self.closing = True
@@ -66,15 +79,22 @@ class Engine(threading.Thread):
                     for draw in batch.step():
                         self._jobs[draw.row].draws.put(draw)
             self._forget()
+            if self._ahead and not self._jobs and not next(self._ahead, False):
+                self._ahead = None
         self._batches.clear()
+        self._ahead = None
         # Left to the thread's exit, MLX's clean-up races with the interpreter's and aborts the process.
         mx.synchronize()
         mx.clear_streams()
 
     def _admit(self) -> None:
         with suppress(Empty):
-            while len(self._jobs) < self._capacity and (job := self._waiting.get(block=not self._jobs)):
-                self._jobs[job.row] = job
+            while len(self._jobs) < self._capacity:
+                job = self._waiting.get(block=not (self._jobs or self._ahead))
+                if not isinstance(job, Job):
+                    self._ahead = job
+                    return
+                self._jobs[job.row], self._ahead = job, None
                 with self._failing([job.row]):
                     self._readings.append((job, self.decoder.read(job.ids)))
 

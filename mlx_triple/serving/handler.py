@@ -96,12 +96,16 @@ class Handler(BaseHTTPRequestHandler):
         self.server.engine.submit(job)
         try:
             if request.stream:
-                return self._stream(reply.chunks(self._draws(job)))
-            return self._send(200, reply.whole(self._draws(job)))
+                self._stream(reply.chunks(self._draws(job)))
+            else:
+                self._send(200, reply.whole(self._draws(job)))
         except _GenerationError as error:
             return self._refuse(500, str(error))
         finally:
             job.cancel()
+        if (turns := request.turns) and decoder.cache and decoder.cache.max_bytes:
+            self.server.engine.read_ahead(lambda: requests.sequel(turns, reply.text, config, tokenizer))
+        return None
 
     def _draws(self, job: Job) -> Iterator[Draw]:
         """The job's tokens, for as long as anyone waits for them."""

@@ -59,6 +59,7 @@ def pieces(draws: Iterable[Draw], tokenizer: Tokenizer, stops: list[str]) -> Ite
 class Reply:
     def __init__(self, request: Request, job: Job, tokenizer: Tokenizer, model_name: str) -> None:
         self._request, self._job, self._tokenizer, self._tokens = request, job, tokenizer, 0
+        self.text = ""  # so far
         chat = "chat.completion.chunk" if request.stream else "chat.completion"
         self._header = {
             "id": f"{'chatcmpl' if request.chat else 'cmpl'}-{uuid.uuid4().hex}",
@@ -70,7 +71,7 @@ class Reply:
     def whole(self, draws: Iterable[Draw]) -> dict[str, Any]:
         parts = list(self._pieces(draws))
         tokens = [token for part in parts for token in part.tokens]
-        piece = Piece("".join(part.text for part in parts), tokens, parts[-1].finish_reason)
+        piece = Piece(self.text, tokens, parts[-1].finish_reason)
         message = {"role": "assistant", "content": piece.text, "refusal": None}
         return {**self._header, "choices": [self._choice(piece, message=message)], "usage": self._usage()}
 
@@ -90,7 +91,9 @@ class Reply:
                 self._tokens += 1
                 yield draw
 
-        return pieces(counted(), self._tokenizer, self._request.stops)
+        for piece in pieces(counted(), self._tokenizer, self._request.stops):
+            self.text += piece.text
+            yield piece
 
     def _choice(self, piece: Piece, **for_chats: Any) -> dict[str, Any]:
         text = for_chats if self._request.chat else {"text": piece.text}

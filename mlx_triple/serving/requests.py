@@ -6,10 +6,10 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
-from ..data.chat import to_chat
+from ..data.chat import Chat, to_chat
 from ..errors import UserError
 from ..generation import fit_max_tokens, prompt_ids
-from ..generation.sampling import Sampling
+from ..generation.sampling import WIDEST_WINDOW, Sampling
 
 if TYPE_CHECKING:
     from ..data.tokenizer import Tokenizer
@@ -40,7 +40,8 @@ _ONLY: dict[str, list[Any]] = {
     "reasoning_effort": [],
     **{name: [[]] for name in ("tools", "functions")},
     **{name: [False] for name in ("echo", "store")},
-    **{name: [""] for name in ("suffix", "adapters", "draft_model")},
+    "draft_model": ["", "default_model"],
+    **{name: [""] for name in ("suffix", "adapters")},
     **{name: [{}] for name in ("role_mapping", "chat_template_kwargs")},
 }
 _KINDS = {bool: "true or false", int: "a whole number", str: "a string", list: "a list", dict: "an object"}
@@ -56,6 +57,7 @@ class Request:
     alternatives: int | None  # None asks for no logprobs
     stream: bool
     stream_usage: bool
+    turns: Chat | None  # if `ids` came through the chat template
 
 
 def parse(data: bytes, chat: bool, config: ModelConfig, tokenizer: Tokenizer, temp: float) -> Request:
@@ -82,10 +84,22 @@ def parse(data: bytes, chat: bool, config: ModelConfig, tokenizer: Tokenizer, te
         if value not in _ONLY.get(name, ()):
             only = f", except as {json.dumps(_ONLY[name][0])}" if _ONLY.get(name) else ""
             raise UserError(f"{name} is not supported by this server{only}")
-    ids = _chat_ids(prompt, tokenizer) if chat else _text_ids(prompt, tokenizer)
+    if chat and not prompt:
+        raise UserError("messages must be a list of objects with a role and a content")
+    turns = to_chat(prompt, "messages") if chat else None
+    ids = _chat_ids(turns, tokenizer) if turns else _text_ids(prompt, tokenizer)
     limit = fit_max_tokens(config, len(ids), asked.get("max_completion_tokens", asked.get("max_tokens")))
     usage = bool(options.get("include_usage"))
-    return Request(chat, ids, sampling, limit, stops, alternatives, bool(stream), usage)
+    templated = turns if tokenizer.chat else None
+    return Request(chat, ids, sampling, limit, stops, alternatives, bool(stream), usage, templated)
+
+
+def sequel(turns: Chat, reply: str, config: ModelConfig, tokenizer: Tokenizer) -> list[int]:
+    """How the conversation's next prompt will begin: with `reply`, and then a turn of the user's."""
+    more = [{"role": "assistant", "content": reply}, {"role": "user", "content": "?"}]
+    ids = tokenizer.encode_chat(turns._replace(messages=turns.messages + more))
+    fit_max_tokens(config, len(ids), None)
+    return ids
 
 
 def _take(body: dict[str, Any], name: str, *kinds: type) -> Any:
@@ -97,6 +111,9 @@ def _take(body: dict[str, Any], name: str, *kinds: type) -> Any:
 
 def _sampling(body: dict[str, Any], config: ModelConfig, temp: float) -> Sampling:
     settings = {name: body.pop(name) for name in _SAMPLING & body.keys()}
+    for name, value in settings.items():
+        if name.endswith("_context_size") and type(value) is int and value == 0:
+            settings[name] = WIDEST_WINDOW  # mlx-lm's way to ask for the whole text
     biases = _take(body, "logit_bias", dict) or {}
     ids = [int(token) if token.isdecimal() and len(token) < 12 else token for token in biases]
     biases = dict(zip(ids, biases.values(), strict=True))
@@ -124,6 +141,8 @@ def _alternatives(body: dict[str, Any], chat: bool) -> int | None:
     """A chat asks with a flag and a number. A completion asks with a number, or as a chat does."""
     wanted = _take(body, "logprobs", bool) if chat else _take(body, "logprobs", int, bool)
     name, count = "top_logprobs", _take(body, "top_logprobs", int)
+    if count == -1:  # mlx-lm's default
+        count = None
     if wanted is None or wanted is False:
         if count:
             raise UserError("top_logprobs needs logprobs to be true")
@@ -148,10 +167,7 @@ def _text_ids(prompt: Any, tokenizer: Tokenizer) -> list[int]:
     return prompt_ids(tokenizer, prompt, chat=False)
 
 
-def _chat_ids(messages: list[Any] | None, tokenizer: Tokenizer) -> list[int]:
-    if not messages:
-        raise UserError("messages must be a list of objects with a role and a content")
-    chat = to_chat(messages, "messages")
+def _chat_ids(chat: Chat, tokenizer: Tokenizer) -> list[int]:
     if tokenizer.chat:
         return tokenizer.encode_chat(chat)
     if any(message.get("tool_calls") for message in chat.messages):

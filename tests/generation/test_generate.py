@@ -207,8 +207,9 @@ def test_a_terminal_is_told_of_the_pause_only_by_the_command_that_meets_it(
 ):
     monkeypatch.setenv("MLX_CPU_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(generation_step, "EAGER_STEPS", 4)
-    monkeypatch.setattr(generation_step.mx, "compile", lambda function: function)
-    monkeypatch.setattr(mx, "default_device", lambda: mx.cpu)
+    monkeypatch.setattr(
+        generation_step, "mx", mock.Mock(wraps=mx, compile=lambda step: step, int32=mx.int32, __version__="0")
+    )
     monkeypatch.setattr(type(console), "is_terminal", True)
     flags = ["generate", run_of(), "-p", "a", "-m", 2, "--temp", 0]
     assert ["may pause" in cli(*flags).err for _ in range(4)] == [False, False, True, False]

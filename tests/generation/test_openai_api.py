@@ -1,6 +1,7 @@
 """The values in the server's replies, as OpenAI's client reads them."""
 
 import random
+import time
 
 import mlx.core as mx
 import numpy as np
@@ -11,8 +12,9 @@ from openai.types.chat import ChatCompletion
 import mlx_triple
 from mlx_triple.data.tokenizer import load_tokenizer
 from mlx_triple.generation.batch import Draw
+from mlx_triple.serving import Server
 from mlx_triple.serving.replies import pieces
-from tests.generation.servers import serving
+from tests.generation.servers import connect, running, serving
 from tests.generation.support import TEXT
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -134,3 +136,35 @@ def test_streamed_pieces_are_the_text_before_the_first_stop_string():
         assert "".join(part.text for part in parts) == expected
         assert bytes(token.scores[0][0] for part in parts for token in part.tokens) == expected.encode()
         assert [part.finish_reason for part in parts if part.finish_reason] == ["stop" if found else "length"]
+
+
+@pytest.mark.parametrize("tokenizer", ["byte", "minimind"])
+def test_an_idle_server_reads_its_reply_and_the_next_turn_is_the_uncached_one(run_of, tokenizer):
+    run, options = run_of("triple", tokenizer, chat=True), {"logprobs": True, "max_tokens": 20}
+    with running(Server(run, port=0)) as server, connect(server.url) as client:
+        decoder = server.engine.decoder
+        reply = text_of(client, max_tokens=20)
+        history = [*USER, {"role": "assistant", "content": reply}, {"role": "user", "content": "And?"}]
+        ids = decoder.tokenizer.encode_chat(history)
+        turn_ends = [end for end, token in enumerate(ids, 1) if token in decoder.tokenizer.stop_ids]
+        reply_end = turn_ends[-1 if tokenizer == "byte" else -2]  # the plain template closes only replies
+        for _ in range(1000):
+            if decoder.read(ids).cached >= reply_end:
+                break
+            time.sleep(0.01)
+        warm = chat(client, history, **options)
+    with serving(run, prompt_cache_bytes=0) as uncached:
+        cold = chat(uncached, history, **options)
+    assert warm.usage.prompt_tokens_details.cached_tokens == reply_end
+    assert warm.choices == cold.choices
+
+
+def test_mlx_lms_own_defaults_and_its_zero_for_the_whole_text_are_accepted(client):
+    assert text_of(client, extra_body={"top_logprobs": -1, "draft_model": "default_model"}) == text_of(client)
+    long = [{"role": "user", "content": bytes(range(1, 120)).decode()}]
+    for name in ("repetition", "presence", "frequency"):
+        whole, wide, narrow = (
+            text_of(client, long, extra_body={f"{name}_penalty": 50, f"{name}_context_size": size})
+            for size in (0, 1000, 1)
+        )
+        assert whole == wide != narrow
