@@ -100,6 +100,8 @@ class PhraseLookup(nn.Module):
         self, d_model: int, matches: int = 24, history: int = 65_536, given_trust: bool = True
     ) -> None:
         super().__init__()
+        if matches < 2:
+            raise UserError(f"matches must be 2 or more, not {matches}")
         self.k, self.window, self.given_trust = matches, history, given_trust
 
         def start(rows: int, scale: float, direct: Sequence[float] = ()) -> mx.array:

@@ -114,7 +114,10 @@ def _check(
     if history is not None and (
         history.ndim != 2 or history.dtype != mx.int32 or len(history) != len(tokens)
     ):
-        raise UserError(f"history must be int32 of shape ({len(tokens)}, H); got {history.shape}")
+        raise UserError(
+            f"history must be an int32 MLX array of shape ({len(tokens)}, H); "
+            f"got {history.dtype} of shape {history.shape}"
+        )
     if mask is not None and (mask.shape != tokens.shape or mask.dtype != mx.bool_):
         raise UserError(f"mask must be bool of shape {tokens.shape}; got {mask.shape}")
     lengths = tuple(map(int, buckets))
@@ -134,7 +137,10 @@ class PhraseIndex:
     """
 
     def __init__(self, tokens: np.ndarray) -> None:
-        self.tokens = tokens
+        self.tokens = np.asarray(tokens)
+        if self.tokens.ndim != 1 or self.tokens.dtype.kind not in "iu" or not len(self.tokens):
+            raise UserError("a PhraseIndex takes one or more integer ids, of shape (time,)")
+        self.tokens = self.tokens.astype(np.int32, copy=False)
         self._indexes: dict[tuple[int, Buckets], phrase_host.Index] = {}
 
     def __len__(self) -> int:

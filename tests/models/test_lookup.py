@@ -8,6 +8,7 @@ from mlx_triple import evaluation, ops
 from mlx_triple.data.batches import Batch, WindowSource
 from mlx_triple.data.histories import WithHistories
 from mlx_triple.data.stream import TokenStream
+from mlx_triple.errors import UserError
 from mlx_triple.models.triple import PhraseLookup, TripleLayer
 from mlx_triple.training import loss
 
@@ -132,3 +133,8 @@ def test_the_layer_and_the_lookup_work_in_another_model():
     assert_same(
         mx.concatenate([run(part, *caches) for part in mx.split(tokens, [7, 8], axis=1)], axis=1), run(tokens)
     )
+
+
+def test_the_module_needs_a_place_beside_that_of_the_step_before():
+    with pytest.raises(UserError, match="matches must be"):
+        PhraseLookup(16, matches=1)

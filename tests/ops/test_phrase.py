@@ -137,3 +137,15 @@ def test_an_index_gives_the_naive_matches_and_none_across_a_gap(seed, monkeypatc
 def test_mistakes_are_named(changes, message):
     with pytest.raises(UserError, match=message):
         ops.phrase_match(**{"tokens": mx.array([[1, 2, 1, 2]]), "k": 2, "buckets": (1, 2)} | changes)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.int64])
+def test_an_index_takes_ids_of_any_integer_type(dtype):
+    found = ops.PhraseIndex(np.array([1, 2, 255], dtype)).search(mx.array([[1, 2]]), 1, (1, 2))
+    assert found.tokens.tolist() == [[[2], [255]]]
+
+
+@pytest.mark.parametrize("tokens", [np.zeros(0, int), np.zeros((1, 3), int), np.zeros(3), "notes.txt"])
+def test_an_index_refuses_what_is_no_row_of_ids(tokens):
+    with pytest.raises(UserError, match="integer ids"):
+        ops.PhraseIndex(tokens)
