@@ -168,7 +168,11 @@ class PhraseLookup(nn.Module):
         """How surprised the network was by each match's phrase, which is the key to its weight."""
         found, after = lookup.evidence(log_probs, tokens, lengths, state.read(self.slots), state.mask)
         state.write(self.slots, after)
-        return found if self.given_trust else untrusted(found, lengths, log_probs.shape[-1])
+        if self.given_trust and lengths.shape[-1] == self.k:
+            return found
+        # Beside a context's long match, one surprising token of the history must not be trusted as much.
+        trusted = (lengths == lengths.max(axis=-1, keepdims=True)) & self.given_trust
+        return mx.where(trusted, found, untrusted(found, lengths, log_probs.shape[-1]))
 
     @property
     def scorer(self) -> list[mx.array]:

@@ -64,6 +64,15 @@ def test_a_context_is_copied_from():
     assert within.argmax() == code[-1] != without.argmax()
 
 
+def test_a_contexts_long_match_beats_a_surprising_token_of_the_history():
+    mx.random.seed(0)
+    lookup, code = PhraseLookup(4), [1, 2, 3, 4, 5, 6, 7, 7, 8]
+    lookup.from_match *= 0  # which leaves only the trust that is given
+    tokens, logits = mx.array([code[:-1]]), mx.array([[[0.0] + [-20.0] * 8] * 8])
+    mixed = lookup(tokens, mx.zeros((1, 8, 4)), logits, context=ops.PhraseIndex(np.array(code)))
+    assert mx.exp(mixed[0, -1, 8]) > 0.8
+
+
 def test_temperature_sharpens_the_network_and_not_the_copying():
     prediction = predict(lively_model("triple"), repetitive_tokens((1, 30)))
     network, tokens, log_weights = (np.array(part[0, -1]) for part in prediction)
