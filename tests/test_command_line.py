@@ -89,6 +89,7 @@ def test_absurd_numbers_are_refused(cli, words, cause):
 def test_ctrl_c_during_an_import_leaves_no_traceback(module):
     script = f"""
 import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 def interrupt(event, args):
     if event == "import" and args[0] == {module!r}:
         try:

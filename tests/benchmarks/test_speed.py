@@ -59,8 +59,9 @@ def test_the_kernels_save_launches_and_bytes(mode):
     config = models.matched_pair("tiny", layers=1)[1]
     fused, plain = (traffic.count(config, Workload(mode, 512, 2), kernels) for kernels in (True, False))
     assert fused.launches.total() < plain.launches.total()
-    # Without its kernel, the search runs on the host and is not counted.
-    assert fused.bytes_moved.total() - fused.bytes_moved["phrase_match"] < plain.bytes_moved.total()
+    # Without their kernels, the search and a decoding step's history are on the host, and not counted.
+    on_host = fused.bytes_moved["phrase_match"] + fused.bytes_moved["phrase_state"] * (mode == "decode")
+    assert fused.bytes_moved.total() - on_host < plain.bytes_moved.total()
     assert fused.launches["triple_scan"] and not plain.launches["triple_scan"]
     if mode == "decode":
         assert fused.launches["triple_scan"] == fused.launches["phrase_match"] == 1

@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 
 from mlx_triple import ARCHITECTURES, UserError, build_model
 from mlx_triple.training.loop import Trainer
@@ -90,11 +90,14 @@ def test_the_loop_follows_the_gradient_of_the_sum_over_nodes(uncompiled, monkeyp
     terms = BruteTrie(TEXT, 4).terms(source.config, VOCAB)
     loss, expected = nn.value_and_grad(model, node_sum)(model, terms)
 
+    # The lookup's blend with the network's own loss is no part of the objective.
+    monkeypatch.setattr("mlx_triple.training.loss.NETWORK_SHARE", 0)
     trainer, seen = Trainer(model, Recipe(iters=1, grad_clip=0), source), []
-    monkeypatch.setattr(trainer.optimizer, "update", lambda params, grads, _: seen.append(grads) or params)
+    flatten = trainer.optimizer.flatten
+    monkeypatch.setattr(trainer.optimizer, "flatten", lambda grads: seen.append(grads) or flatten(grads))
     (result,) = trainer.run()
     assert result.loss == pytest.approx(float(loss), rel=1e-5)
-    found = dict(tree_flatten(seen[0]))
+    found = dict(tree_flatten(tree_map(lambda *parts: sum(parts), *seen)))
     for name, gradient in tree_flatten(expected):
         np.testing.assert_allclose(found[name], gradient, rtol=1e-4, atol=1e-5, err_msg=name)
 

@@ -75,9 +75,14 @@ def gradients(model, batch, share):
     return float(value), {name: np.array(gradient) for name, gradient in tree_flatten(found)}
 
 
+def with_keys(arch, **shape):
+    query = "token" if arch == "triple" else None
+    return build_model(arch, d_model=WIDTH, heads=2, state_dim=4, key_dim=4, query=query, **shape)
+
+
 def small_model(arch):
     mx.random.seed(0)
-    model = build_model(arch, vocab_size=3, d_model=WIDTH, layers=2, heads=2, state_dim=4, key_dim=4)
+    model = with_keys(arch, vocab_size=3, layers=2)
     # At the initial weights, key gradients are too small to tell from rounding.
     model.apply(lambda weight: weight + 0.3 * mx.random.normal(weight.shape))
     return model
@@ -138,7 +143,7 @@ def test_attention_weights_take_each_positions_share(objective, options):
 def test_retrieval_weights_take_each_entrys_share(arch):
     """With no repeated token, the unrouted gradient splits into one outer product for each entry."""
     mx.random.seed(0)
-    model = build_model(arch, vocab_size=DEPTH, d_model=WIDTH, layers=1, heads=2, state_dim=4, key_dim=4)
+    model = with_keys(arch, vocab_size=DEPTH, layers=1)
     model.apply(lambda weight: weight + 0.3 * mx.random.normal(weight.shape))
     tokens = np.array([[3, 0, 5, 1, 4, 2]], np.int32)
     batch = Batch(tokens, tokens[:, ::-1].copy(), np.ones(tokens.shape, np.float32))
