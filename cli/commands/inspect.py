@@ -75,7 +75,7 @@ def _print_text(tokens: list[Token]) -> None:
     Console(soft_wrap=True).print(text)
     loss, share = (statistics.fmean(getattr(t, name) for t in tokens) for name in ("loss", "lookup_share"))
     print(
-        f"\n{len(tokens):,} tokens, {loss:.3f} nats each. The lookup gave {share:.0%} of their probability."
+        f"\nTokens: {len(tokens):,}, at {loss:.3f} nats each. The lookup gave {share:.0%} of their probability."
     )
     console.print(
         "Green is under 0.5 nats, yellow over 2 and red over 4. Underlined is mostly from the lookup."
