@@ -74,9 +74,7 @@ def _print_text(tokens: list[Token]) -> None:
     text = Text.assemble(*((printable("".join(token.token for token in own)), style) for style, own in runs))
     Console(soft_wrap=True).print(text)
     loss, share = (statistics.fmean(getattr(t, name) for t in tokens) for name in ("loss", "lookup_share"))
-    print(
-        f"\nTokens: {len(tokens):,}, at {loss:.3f} nats each. The lookup gave {share:.0%} of their probability."
-    )
+    print(f"\nTokens: {len(tokens):,}, at {loss:.3f} nats each, with {share:.0%} from the lookup.")
     console.print(
         "Green is under 0.5 nats, yellow over 2 and red over 4. Underlined is mostly from the lookup."
     )
