@@ -40,6 +40,7 @@ TITLES = {"shakespeare": "Tiny Shakespeare", "wikitext": "WikiText-2", "python":
 MODELS: dict[str, dict[str, Any]] = {
     "triple": {"arch": "triple"},
     "token-lookup": {"arch": "triple", "phrase_lookup": False, "query": "token"},
+    "gated-delta": {"arch": "gated-delta"},
     "transformer": {"arch": "transformer-modern"},
     "transformer-lookup": {"arch": "transformer-modern", "phrase_lookup": True},
 }
@@ -206,6 +207,16 @@ def losses(ledger: Ledger) -> Table:
     return ["Nats a byte", *TITLES.values()], rows
 
 
+def mixers(ledger: Ledger) -> Table:
+    """The same lookup on each mixer."""
+    rows = []
+    for model in ("triple", "gated-delta", "transformer-lookup"):
+        run = ledger.get(text, corpus="shakespeare", model=model, seed=0)
+        losses = (cell([run], field, ".3f") for field in ("windows", "stream", "context"))
+        rows.append([f"`{MODELS[model]['arch']}`", cell([run], "parameters", ",.0f"), *losses])
+    return ["Tiny Shakespeare", "Parameters", "Windows of 64", "One stream", "With context"], list(rows)
+
+
 def tokens(ledger: Ledger) -> Table:
     rows = [
         [title, cell(_runs(ledger, "minimind", model), field, ".3f")] for title, model, field in _ROWS[:5]
@@ -227,5 +238,5 @@ def copying(ledger: Ledger) -> Table:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (losses, copying, tokens)}
+    tables = {table.__name__: table for table in (losses, mixers, copying, tokens)}
     run_tables("lookup", "lookup.md", tables, parser(__doc__).parse_args())
