@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from .activations import log_softmax
+from .activations import SMALLEST, log_softmax
 from .norm import Maybe, with_history
 from .phrase import extend_history
 
@@ -140,6 +140,11 @@ def mix(log_probs: mx.array, following: mx.array, log_weights: mx.array, temp: M
     likely = pick(log_probs, following)
     gains = mx.exp(mx.minimum(log_weights - likely, MOST_GAIN))
     places = mx.arange(0, log_probs.size, log_probs.shape[-1]).reshape(*gains.shape[:-1], 1)
-    gained = mx.zeros(log_probs.size).at[mx.stop_gradient(places + following)].add(gains)
+    places = mx.stop_gradient(places + following)
+    gained = mx.zeros(log_probs.size).at[places].add(gains)
     total = (gains * mx.exp(likely)).sum(axis=-1, keepdims=True)
-    return log_probs + mx.log1p(gained.reshape(log_probs.shape)) - mx.log1p(total)
+    if log_probs.size < SMALLEST:
+        return log_probs + mx.log1p(gained.reshape(log_probs.shape)) - mx.log1p(total)
+    # A CPU takes logarithms one at a time, so only the proposed tokens get one, shared among their matches.
+    rises = mx.log1p(gained[places]) * mx.stop_gradient(gains / mx.maximum(gained[places], 1e-30))
+    return (log_probs - mx.log1p(total)).flatten().at[places].add(rises).reshape(log_probs.shape)

@@ -33,6 +33,15 @@ def test_probabilities_sum_to_one_and_survive_any_split_past_the_history(arch, c
     assert_same(mx.concatenate(parts, axis=1), whole)
 
 
+def test_large_logits_are_mixed_as_small_ones_are(monkeypatch):
+    model, tokens, found = lively_model("triple"), repetitive_tokens((2, 30)), []
+    for smallest in (0, 1 << 30):
+        monkeypatch.setattr(ops.lookup_plain, "SMALLEST", smallest)
+        _, tree = nn.value_and_grad(model, lambda: mx.sin(model(tokens)).mean())()
+        found.append(mx.concatenate([leaf.flatten() for _, leaf in tree_flatten([model(tokens), tree])]))
+    assert_same(*found)
+
+
 def test_reading_a_prompt_leaves_the_state_of_predicting_it():
     model, tokens = lively_model("triple", history=50), repetitive_tokens((2, 130))
     cache = model.make_cache()
