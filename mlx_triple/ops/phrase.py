@@ -133,7 +133,7 @@ def _check(
 class PhraseIndex:
     """A long text that a lookup reads beside its history. Negative ids are gaps, which no match crosses.
 
-    The tables are built on the host at the first search, and take about 13 bytes a token.
+    The tables are built on the host at the first search.
     """
 
     def __init__(self, tokens: np.ndarray) -> None:
