@@ -236,7 +236,8 @@ def forward_pass(model: LanguageModel) -> Callable[[mx.array], mx.array]:
 
 
 def greedy_step(step: decoding.Step, tokens: mx.array, cache: list[Any]) -> mx.array:
-    return step(tokens, cache, mx.array([[[1.0]]] * len(tokens)), False)[0].argmax(axis=-1, keepdims=True)
+    (logits,) = step(tokens, cache, mx.array([[[1.0]]] * len(tokens)), False)
+    return logits.argmax(axis=-1, keepdims=True).astype(mx.int32)
 
 
 def _decoding(model: LanguageModel, cache: list[Any], first: mx.array) -> Job:

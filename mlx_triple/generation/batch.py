@@ -44,7 +44,7 @@ class Draw(NamedTuple):
 class Batch:
     """Starts `rows` from one prompt, of which `cache` has read all but the last token."""
 
-    _tokens: mx.array  # (B,): drawn, and not yet given out
+    _tokens: mx.array  # (B, 1) int32, as a search on the host reads them: drawn, and not yet given out
     _plain: list[mx.array | None]  # the logits behind them, for the rows that score
 
     def __init__(
@@ -54,8 +54,8 @@ class Batch:
         self._key, self._steps = mx.random.key(int(seed)), 0
         for row in rows:
             row.seen = prompt[-sampler.reach(row.sampling) - 1 : -1]
-        last = mx.array(prompt[-1:], mx.uint32)
-        logits = step(last[:, None], cache, _temperatures(rows[:1]), rows[0].alternatives is not None)
+        last = mx.array([prompt[-1:]], mx.int32)
+        logits = step(last, cache, _temperatures(rows[:1]), rows[0].alternatives is not None)
         if len(rows) > 1:
             self._select_cache([0] * len(rows))
             last, *logits = (mx.repeat(each, len(rows), axis=0) for each in (last, *logits))
@@ -78,10 +78,10 @@ class Batch:
         tokens, plain = self._tokens, self._plain
         if any(row.drawn + 1 < row.limit and not row.finish_reason for row in self.rows):
             scored = any(row.alternatives is not None for row in self.rows)
-            self._draw(self._step(tokens[:, None], self._cache, self._temperatures, scored), tokens, ahead=1)
+            self._draw(self._step(tokens, self._cache, self._temperatures, scored), tokens, ahead=1)
         draws = []
         ids: Any = tokens.tolist()
-        for row, token, logits in zip(self.rows, ids, plain, strict=True):
+        for row, (token,), logits in zip(self.rows, ids, plain, strict=True):
             if row.finish_reason:
                 continue
             row.drawn += 1
@@ -107,7 +107,7 @@ class Batch:
                 if self._step.mixes:
                     # The repetition penalty scales logits, and would spare a sure copy, whose own is 0.
                     logits = logits - logits.mean(axis=-1, keepdims=True)
-                lasts = mx.split(latest[start : start + len(rows)], len(rows))
+                lasts = mx.split(latest[start : start + len(rows), 0], len(rows))
                 logits = mx.concatenate(
                     [
                         sampler.penalise(one, sampling, row.seen, last, row.drawn + ahead)
@@ -117,7 +117,7 @@ class Batch:
             tokens, self._key = sampler.choose(logits, sampling, self._key, self._spared, self._step.compiled)
             chosen.append(tokens)
             start += len(rows)
-        self._tokens = mx.concatenate(chosen)
+        self._tokens = mx.concatenate(chosen).astype(mx.int32)[:, None]
         self._plain = [
             None if row.alternatives is None else outputs[-1][index].astype(mx.float32)
             for index, row in enumerate(self.rows)

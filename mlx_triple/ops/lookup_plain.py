@@ -60,11 +60,11 @@ def _advance_on_host(
     tokens: np.ndarray, history: np.ndarray, best: np.ndarray, *found: np.ndarray
 ) -> tuple[list[mx.array], Maybe, mx.array]:
     """A decoding step. Its search ran here too, and a dozen MLX operations would cost as much again."""
-    matches = np.stack(found, axis=-1)
-    own = np.minimum(matches[:, :, 0] - (1, 0, 0), (0, 1, 2**31 - 1)).astype(np.int32)
-    matches[:, :, -1] = best
+    matches = np.array(found)
+    own = np.minimum(matches[..., 0].transpose(1, 2, 0) - (1, 0, 0), (0, 1, 2**31 - 1)).astype(np.int32)
+    matches[..., -1] = best.transpose(2, 0, 1)
     history = np.concatenate([history[:, 1:], tokens + 1], axis=1)
-    return [mx.array(matches[..., part]) for part in range(3)], mx.array(history), mx.array(own)
+    return [mx.array(part) for part in matches], mx.array(history), mx.array(own)
 
 
 def evidence(
@@ -84,7 +84,7 @@ def evidence(
         later, end = later * mask[:, :-1], mx.max(mask * mx.arange(1, time + 1), axis=1)
         newest = log_probs[mx.arange(batch), mx.maximum(end - 1, 0)]
         expected = mx.where(end[:, None] > 0, newest, 0 if expected is None else expected)
-    own = -mx.concatenate([first, later], axis=1)
+    own = -(first if time == 1 else mx.concatenate([first, later], axis=1))
     recent, surprises = with_history(own[:, :, None], LONGEST - 1, surprises, mask)
     windows = mx.as_strided(recent, (batch, time, LONGEST), (recent.shape[1], 1, 1))
     sums = mx.cumsum(windows, axis=-1, reverse=True)
@@ -108,7 +108,7 @@ def weigh(
     in_bucket = (lengths[..., None] == mx.array(BUCKETS)).astype(mx.float32)
     size, distance = mx.log1p(lengths), mx.log2(mx.clip(-positions, 1, 1 << 16))
     numbers = [distance / 4 - 2, mx.sqrt(evidence), evidence / 8, size - size.mean(axis=-1, keepdims=True)]
-    features = mx.concatenate([in_bucket, mx.stack(numbers, axis=-1)], axis=-1)
+    features = mx.concatenate([in_bucket, *(number[..., None] for number in numbers)], axis=-1)
 
     shared = of_hidden[..., None, :] + mx.sqrt(in_bucket.sum(axis=-2)) @ from_counts
     units = features @ from_match + from_rank + shared[..., None, :]

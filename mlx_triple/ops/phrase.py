@@ -75,8 +75,9 @@ def phrase_match(
         pieces.append(search(piece, earlier, k, buckets, window))
     found = [mx.concatenate(list(parts), axis=1) for parts in zip(*pieces, strict=True)]
     if mask is not None:
-        found = [mx.take_along_axis(part, places[..., None], axis=1) * mask[..., None] for part in found]
-    return Matches(*map(mx.stop_gradient, found)), after
+        places, mask = mx.stop_gradient(places)[..., None], mx.stop_gradient(mask)[..., None]
+        found = [mx.take_along_axis(part, places, axis=1) * mask for part in found]
+    return Matches(*found), after
 
 
 def extend_history(history: mx.array, tokens: mx.array, mask: mx.array | None = None) -> mx.array:
@@ -207,7 +208,7 @@ def _fused(
             output_dtypes=[mx.int32] * 3,
         )
         parts.append(launch)
-    return [mx.concatenate(list(pieces), axis=1) for pieces in zip(*parts, strict=True)]
+    return [mx.stop_gradient(mx.concatenate(list(pieces), axis=1)) for pieces in zip(*parts, strict=True)]
 
 
 def _probe(k: int, batch: int, time: int, past: int, odds: Sequence[float] = (0.8, 0.95)) -> Probe:

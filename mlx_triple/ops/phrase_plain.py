@@ -1,5 +1,7 @@
 """The phrase search without a kernel: on the host where the tokens are known, and else in MLX operations."""
 
+from itertools import accumulate, pairwise
+
 import mlx.core as mx
 import numpy as np
 
@@ -15,7 +17,8 @@ def search(
         known = np.asarray(tokens), None if history is None else np.asarray(history)
     except ValueError:
         # Inside `mx.compile`, arrays have no values yet.
-        return traced(tokens, history, k, buckets, window)
+        return [mx.stop_gradient(part) for part in traced(tokens, history, k, buckets, window)]
+    # A decoding step reads these on the host again, and any operation on them would cost it an evaluation.
     return [mx.array(part) for part in on_host(*known, k, buckets, window)]
 
 
@@ -30,14 +33,14 @@ def on_host(
         else [row[len(row) - np.count_nonzero(row) :] for row in history]
     )
     text = np.concatenate([part for pair in zip(earlier, tokens + 1, strict=True) for part in (gaps, *pair)])
-    stops = np.cumsum([longest + len(row) + time for row in earlier]) - longest
-    spans = np.stack([np.append(0, stops[:-1] + longest), stops], axis=1)
-    queries = (stops[:, None] + np.arange(-time, 0)).ravel()
+    edges = accumulate((longest + len(row) + time for row in earlier), initial=0)
+    spans = np.array([(start, after - longest) for start, after in pairwise(edges)])
+    queries = (spans[:, 1:] + np.arange(-time, 0)).ravel()
     if time == 1:
         positions, lengths = phrase_host.search_last(text, spans, k, buckets, window)
     else:
         positions, lengths = phrase_host.search(text, spans, queries, k, buckets, window)
-    found = np.stack(
+    found = np.array(
         [positions - queries[:, None], lengths, text.take(positions + longest + 1, mode="clip") - 1]
     )
     return (found * (lengths > 0)).astype(np.int32).reshape(3, batch, time, k)

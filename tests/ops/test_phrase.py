@@ -98,6 +98,20 @@ def test_the_filter_of_a_long_history_loses_no_match(seed, monkeypatch):
         np.testing.assert_array_equal(np.stack(found, axis=-1)[row], expected)
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_checkpoint_asks_no_gradient_of_the_search(path, padded, request):
+    tokens = mx.array(case(1, 9)[0])
+    inputs = [tokens, mx.broadcast_to(mx.arange(9) > 1, (2, 9))][: 1 + padded]
+
+    def total(scale, tokens, mask=None):
+        return scale * ops.phrase_match(tokens, 3, (1, 2), mask=mask)[0].lengths.sum()
+
+    gradient = mx.grad(mx.checkpoint(total))
+    if request.node.callspec.params["path"] == "plain":
+        gradient = mx.compile(gradient)
+    assert gradient(mx.array(1.0), *inputs).item() == total(1, *inputs).item() > 0
+
+
 def test_it_can_be_compiled():
     text, k, buckets, window = case(3)
     found = mx.compile(lambda tokens: list(ops.phrase_match(tokens, k, buckets, window=window)[0]))(
