@@ -43,11 +43,14 @@ def divide(sizes: Mapping[P, int]) -> dict[str, list[P]]:
     splits_by_rest = defaultdict(set)
     for split, rest, _ in map(_parse, names):
         splits_by_rest[rest].add(split)
-    # Such a word is common in titles, so it counts alone, or if another name differs in that word only.
+    # Such a word is common in titles, so it counts alone, if another name differs in that word only, or if
+    # every name opens with one, as in `train_big` and `valid_small`.
+    openings = {_SPLITS.get("".join(_WORD.findall(name)[:1]).lower()) for name in names}
+    all_open_so = "train" in openings and None not in openings
     named = {
         name: split
         for name, (split, rest, is_plain) in zip(names, map(_parse, names), strict=True)
-        if split and (not rest or is_plain or len(splits_by_rest[rest]) > 1)
+        if split and (not rest or is_plain or all_open_so or len(splits_by_rest[rest]) > 1)
     }
     parts: dict[str, list[P]] = {"train": [], "valid": [], "test": [], "other": []}
     for path in sizes:

@@ -121,6 +121,7 @@ def test_globs(tmp_path, monkeypatch):
         ("Stories.txt", "Stories dev.txt", "StoriesTest.txt"),
         ("training.txt", "validation.txt", "testing.txt"),
         ("train_data.txt", "val_data.txt", "test_data.txt"),
+        ("train_big.txt", "valid_small.txt", "test_other.txt"),
         ("trainset.txt", "held-out.txt", "testset.txt"),
         ("train_sft.txt.gz", "eval_sft.txt", "test_sft.txt"),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
