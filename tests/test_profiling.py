@@ -133,7 +133,7 @@ def test_unequal_models_are_called_so(cli):
     )
     assert "parameters differ" in unmatched.err
     assert "parameters differ" not in matched.err
-    assert f" {parameters_of(make_config('triple', layers=1)) / 1e6:#.4g}M " in matched.out
+    assert f" {parameters_of(make_config('triple', layers=1)) / 1e6:.3f}M " in matched.out
 
 
 @pytest.mark.parametrize(

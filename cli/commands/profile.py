@@ -102,7 +102,7 @@ def profile(
             [
                 [
                     row.arch,
-                    f"{row.parameters / 1e6:#.4g}M",
+                    f"{row.parameters / 1e6:.3f}M",
                     row.mode,
                     f"{row.seq_len:,}",
                     f"{row.tokens_per_second:,.0f}",
