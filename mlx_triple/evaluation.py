@@ -77,11 +77,16 @@ def evaluation_mode(model: LanguageModel) -> Iterator[None]:
 
 
 def predictions(
-    model: LanguageModel, batch: Batch, cache: list[Any] | None = None, context: PhraseIndex | None = None
+    model: LanguageModel,
+    batch: Batch,
+    cache: list[Any] | None = None,
+    context: PhraseIndex | None = None,
+    hidden: mx.array | None = None,
 ) -> Iterator[tuple[tuple[np.ndarray, np.ndarray], Prediction]]:
     """Places of scored targets in `batch.targets` and their predictions, a bounded number at a time."""
     tokens, most = mx.array(batch.inputs), max(1, MAX_LOGITS // model.config.vocab_size)
-    matches, hidden = model.search(tokens, cache, context), model.hidden(tokens, cache)
+    matches = model.search(tokens, cache, context)
+    hidden = model.hidden(tokens, cache) if hidden is None else hidden
     rows, columns = np.nonzero(batch.weights > 0)
     times = columns if batch.positions is None else batch.positions[rows, columns]
     if matches is None:
@@ -107,15 +112,19 @@ def predictions(
 
 
 def score(
-    model: LanguageModel, batch: Batch, cache: list[Any] | None = None, context: PhraseIndex | None = None
+    model: LanguageModel,
+    batch: Batch,
+    cache: list[Any] | None = None,
+    context: PhraseIndex | None = None,
+    hidden: mx.array | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each target's loss in nats and whether it was the likeliest token, both shaped as `batch.targets`.
 
-    Targets of weight zero get zeros.
+    Targets of weight zero get zeros. `hidden` is the layers' output, if the caller has run them.
     """
     losses = np.zeros(batch.targets.shape, np.float32)
     hits = np.zeros(batch.targets.shape, bool)
-    for at, prediction in predictions(model, batch, cache, context):
+    for at, prediction in predictions(model, batch, cache, context, hidden):
         logits, targets = prediction.logits(), mx.array(batch.targets[at])
         loss = -pick(logits if prediction.tokens is not None else log_softmax(logits), targets[:, None])[:, 0]
         hit = mx.argmax(logits, axis=-1) == targets

@@ -106,6 +106,39 @@ def evaluate_text(
     return TextScore(tally.metrics(), by_position.points(), by_offset.points())
 
 
+def evaluate_with_context(
+    model: LanguageModel,
+    text: TokenStream,
+    seq_len: int,
+    progress: Callable[[int, int], None] | None = None,
+    *,
+    context: PhraseIndex | None = None,
+) -> Metrics:
+    """A packed `text` with all the context that a model trained at `seq_len` can use.
+
+    That is one stream, but attention and position tables fail past their trained length. So their layers read
+    windows that overlap by half, and only the lookup reads the stream.
+    """
+    if model.config.takes_any_length:
+        return evaluate_text(model, text, None, progress, context=context).metrics
+    targets, lead = len(text) - 1, seq_len // 2
+    stride, tally, cache = seq_len - lead, Tally(text.byte_lengths), model.make_cache()
+    span = stride * max(1, PASS_TOKENS // seq_len)
+    with evaluation_mode(model):
+        for first in range(0, max(1, targets - lead), span):
+            ids, scored = text.read(first, first + span + lead + 1)
+            # Each window answers for its last `stride` tokens, and the text's first window for all.
+            times = np.arange(lead if first else 0, len(ids) - 1)
+            own = np.maximum(times - lead, 0) // stride
+            windows = ids.take(np.arange(own[-1] + 1)[:, None] * stride + np.arange(seq_len), mode="clip")
+            hidden = model.hidden(mx.array(windows))[mx.array(own), mx.array(times - own * stride)]
+            batch = Batch(ids[None, times], ids[None, times + 1], scored[None, times + 1].astype(np.float32))
+            tally.add(batch, *score(model, batch, cache, context, hidden[None]))
+            if progress:
+                progress(first + len(ids) - 1, targets)
+    return tally.metrics()
+
+
 def check_context(config: ModelConfig, asked: int, used: int) -> None:
     """Refuse a context of `asked` tokens past a position table, or of `used` past what attention can do."""
     config.check_length(asked)

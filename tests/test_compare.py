@@ -61,7 +61,7 @@ def test_three_architectures_get_equal_parameters_the_same_batches_and_one_optim
     for row in rows:
         losses = [cli("train", "--out", run, "--resume", "--json").json["val_loss"] for run in row["runs"]]
         assert (row["val_loss"], row["val_loss_sd"]) == (statistics.mean(losses), statistics.stdev(losses))
-    assert [row["val_loss_with_context"] is None for row in rows] == [True, False, True]
+    assert all(0 < row["val_loss_with_context"] != row["val_loss"] for row in rows)
     assert json.loads(Path("out/results.json").read_text())["rows"] == rows
     assert Path("out/comparison.png").read_bytes().startswith(b"\x89PNG")
 

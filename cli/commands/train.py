@@ -85,9 +85,8 @@ def _show_result(summary: "Summary", start: "Start", as_json: bool) -> None:
         console.print(f"Validation: {_scores(summary.val_bits_per_byte, summary.val_loss)}, {scored}")
     if summary.val_loss_with_context is not None:
         streamed = _scores(summary.val_bits_per_byte_with_context, summary.val_loss_with_context)
-        console.print(
-            f"With context: {streamed}, on {summary.val_tokens_with_context:,} tokens as one stream"
-        )
+        read = "as one stream" if start.settings.model.takes_any_length else "in overlapping windows"
+        console.print(f"With context: {streamed}, on {summary.val_tokens_with_context:,} tokens {read}")
     if as_json:
         emit_json(dataclasses.asdict(summary))
         return

@@ -27,7 +27,8 @@ class Step:
     def __init__(self, model: LanguageModel, context: PhraseIndex | None = None) -> None:
         self._model, self._context = model, context
         self.mixes = model.config.phrase_lookup  # whether its logits are log-probabilities
-        self._fixed_shapes = _has_fixed_shapes(model)
+        # Keys and values grow, and a position table is checked in Python at every step.
+        self._fixed_shapes = model.config.takes_any_length
         self._waited = {False: 0, True: 0}  # for one row and for several, which need other kernels
         self._function: Any = None
         self.compiled = False  # whether the latest step was
@@ -80,15 +81,10 @@ class Step:
 
 def will_pause(model: LanguageModel, steps: int, batched: bool) -> bool:
     """Whether this machine's one wait for the C++ compiler falls within the next `steps`."""
-    if mx.default_device() == mx.gpu or not _has_fixed_shapes(model):
+    if mx.default_device() == mx.gpu or not model.config.takes_any_length:
         return False
     taken = _count_step(model, batched, 0)
     return taken <= EAGER_STEPS < taken + steps
-
-
-def _has_fixed_shapes(model: LanguageModel) -> bool:
-    """Keys and values grow, and a position table is checked in Python at every step."""
-    return not model.config.attends and model.config.max_positions is None
 
 
 def _count_step(model: LanguageModel, batched: bool, more: int) -> int:

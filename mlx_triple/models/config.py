@@ -82,6 +82,11 @@ class ModelConfig:
         )
 
     @property
+    def takes_any_length(self) -> bool:
+        """Whether its cache has a fixed size, and nothing in it depends on the trained length."""
+        return not self.attends and self.max_positions is None
+
+    @property
     def attends(self) -> bool:
         return self.mixer in ("attention", "rotary")
 

@@ -151,9 +151,10 @@ class Clock:
         return tokens_per_step(settings, self._corpus) / settings.options.grad_accumulation_steps
 
     def _final_cost(self, settings: Settings) -> float:
-        """In training steps: the whole validation text in windows, and its start as one stream."""
+        """In training steps: the whole validation text in windows, and its start with context."""
         batches = min(self._val_batches(settings), settings.options.final_val_batches or math.inf)
         streamed = min(batches, STREAM_TOKENS / self._batch_tokens(settings))
+        streamed *= 1 if settings.model.takes_any_length else 2  # its windows overlap by half
         return SCORING_COST * (batches + streamed) / settings.options.grad_accumulation_steps
 
 

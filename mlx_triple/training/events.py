@@ -72,7 +72,7 @@ class Summary:
     train_loss: float | None  # the mean since the row of metrics.jsonl before the last
     val_loss: float | None  # of the run's model, on all the validation data, in windows from empty state
     val_bits_per_byte: float | None
-    val_loss_with_context: float | None  # on the next field's count of its first tokens, as one stream
+    val_loss_with_context: float | None  # on the next field's count of its first tokens, read in order
     val_tokens_with_context: int | None
     val_bits_per_byte_with_context: float | None
     best_step: int | None

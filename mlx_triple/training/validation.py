@@ -9,7 +9,7 @@ from ..data.batches import Batch, eval_batches
 from ..data.corpus import Corpus
 from ..data.tokenizer import Tokenizer
 from ..evaluation import Metrics, evaluate
-from ..evaluation_text import evaluate_text
+from ..evaluation_text import evaluate_with_context
 from ..models.triple import LanguageModel
 from .events import Observer
 from .loop import DivergenceError, Trainer
@@ -55,13 +55,13 @@ class Validator:
         return self._evaluate(model, self._shown(self._batches(self.options.final_val_batches)))
 
     def score_with_context(self, model: LanguageModel) -> Metrics | None:
-        """The start of the text as one stream, unless its rows stand alone or the model has a limit."""
+        """The start of the text as one stream, unless its rows stand alone."""
         text, recipe = self.corpus.val, self.trainer.recipe
-        if model.config.attends or model.config.max_positions or self.corpus.tokenizer.chat or not text.pack:
+        if self.corpus.tokenizer.chat or not text.pack:
             return None
         windows = (self.options.final_val_batches or STREAM_TOKENS) * recipe.batch_size
         start = text.head(min(STREAM_TOKENS, windows * recipe.seq_len) + 1)
-        return evaluate_text(model, start, None, lambda *_: self._heed_signal()).metrics
+        return evaluate_with_context(model, start, recipe.seq_len, lambda *_: self._heed_signal())
 
     def _heed_signal(self) -> None:
         if self.stop.signal:

@@ -1,6 +1,7 @@
 import math
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 
@@ -104,3 +105,29 @@ def test_mistakes_are_named(cli, run_of, text_file, tmp_path, monkeypatch, arch,
     (tmp_path / "LONG").write_text(TEXT * 2)
     result = cli("eval", run_of(arch), "--data", text_file, *flags)
     assert (result.code, result.out) == (1, "") and cause in result.err
+
+
+@pytest.mark.parametrize(
+    ("arch", "lookup", "seq_len", "length"),
+    [
+        ("transformer-modern", True, 8, 61),
+        ("transformer-modern", False, 5, 23),
+        ("transformer-modern", True, 8, 3),
+        ("transformer-modern", False, 1, 9),
+        ("gated-hybrid", False, 8, 21),
+    ],
+)
+def test_with_context_each_token_gets_half_a_window_and_the_lookup_the_stream(
+    monkeypatch, arch, lookup, seq_len, length
+):
+    monkeypatch.setattr(evaluation_text, "PASS_TOKENS", 16)
+    mx.random.seed(0)
+    model = mlx_triple.build_model(arch, d_model=16, layers=1, vocab_size=5, phrase_lookup=lookup)
+    ids = np.random.default_rng(0).integers(0, 5, length)
+    tokens, stride = mx.array(ids[None, :-1]), seq_len - seq_len // 2
+    starts = [next(s for s in range(0, length, stride) if t < s + seq_len) for t in range(length - 1)]
+    hidden = mx.stack([model.hidden(tokens[:, s : t + 1])[:, -1] for t, s in enumerate(starts)], axis=1)
+    logits = model.phrases(tokens, hidden, model.head(hidden)) if lookup else model.head(hidden)
+    expected = nn.losses.cross_entropy(logits, mx.array(ids[None, 1:]), reduction="mean").item()
+    found = evaluation_text.evaluate_with_context(model, TokenStream.from_tokens(ids), seq_len)
+    assert (found.loss, found.tokens) == (pytest.approx(expected, rel=1e-5), length - 1)
