@@ -210,6 +210,7 @@ def table_row(label: str, control: str, results: dict[str, list[dict[str, Any]]]
         f"{steps:,.0f}",
         f"{tokens / 1e6:.2f}",
         f"{found.mean():.2f} ± {found.std(ddof=1):.2f}",
+        control,
         change,
     ]
 
@@ -235,7 +236,14 @@ def main() -> None:
     if args.target:
         report_target(results)
     elif scale == "small":
-        columns = ["Run", "Steps", "Tokens (millions)", "Perplexity", "Against its control"]
+        columns = [
+            "Run",
+            "Steps",
+            "Tokens (millions)",
+            "Perplexity",
+            "Compared with",
+            "Change (range over seeds)",
+        ]
         publish_table("trie.md", "trie-experiments", columns, rows)
     else:
         print("\n".join(" | ".join(row) for row in rows))

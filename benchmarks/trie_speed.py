@@ -91,10 +91,10 @@ def stats_table(stats: dict[str, dict[str, Any]]) -> tuple[list[str], list[list[
         "Corpus",
         "Tokens",
         "Mean d_split",
-        "Predicted",
+        "Predicted d_split",
         "Analysis (s)",
         "Command (s)",
-        "Bytes a token",
+        "Memory, bytes a token",
     ]
     figures = ["mean_d_split", "predicted_d_split", "seconds", "command_seconds"]
     return columns, [
@@ -143,7 +143,6 @@ def main() -> None:
     growth = whole["seconds"] / tenth["seconds"]
     tables = {
         "trie-stats-speed": stats_table(stats),
-        "trie-stats-growth": (["Text", "Analysis time"], [["10×", f"{growth:.1f}×"]]),
         "trie-training-speed": training_table(training),
     }
     if quick:
