@@ -43,7 +43,13 @@ def passes(scratch: Path, _: argparse.Namespace) -> Table:
         )
         losses = read_metrics(out)[-1]["val_loss"], run.val_loss, run.val_loss_with_context
         rows.append([name, run.step, *(f"{loss:.3f}" for loss in losses)])
-    return ["20 kB of Shakespeare", "Steps", "Last step", "The run's model", "with context"], rows
+    return [
+        "20 kB of Shakespeare",
+        "Steps",
+        "Loss at the last step",
+        "Loss of the run's model",
+        "The same, with context",
+    ], rows
 
 
 def corpora(scratch: Path, _: argparse.Namespace) -> Table:
@@ -63,11 +69,11 @@ def corpora(scratch: Path, _: argparse.Namespace) -> Table:
     return [
         "Books",
         "Steps",
-        "Decay",
-        "Best seen",
-        "Last step",
-        "The run's model",
-        "on all held-out text",
+        "Weight decay",
+        "Lowest loss seen",
+        "Loss at the last step",
+        "Loss of the run's model",
+        "The same, on all held-out text",
     ], rows
 
 
@@ -97,7 +103,14 @@ def minutes(scratch: Path, args: argparse.Namespace) -> Table:
             rows.append(
                 [label, run["batch_size"], run["step"], share, f"{loss:.3f}", f"{chosen_loss / loss:.3f}"]
             )
-    return [f"`--minutes {args.minutes:g}`", "Batch", "Steps", "Time used", "Loss", "Chosen ÷ this"], rows
+    return [
+        f"`--minutes {args.minutes:g}`",
+        "Batch",
+        "Steps",
+        "Time used",
+        "Loss",
+        "Chosen size's loss ÷ this",
+    ], rows
 
 
 def tuning(scratch: Path, _: argparse.Namespace) -> Table:

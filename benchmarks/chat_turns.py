@@ -133,7 +133,10 @@ def main() -> None:
         return
     save_result("chat_turns", {"start_ms": starts, "limit_bytes": LIMIT, "memory": memory})
     publish_table(
-        "generation.md", "chat-turns", [hardware(), "Turn 1, ms", "Turn 2", "Turn 50", "50 over 1"], turn_rows
+        "generation.md",
+        "chat-turns",
+        [hardware(), "Turn 1, ms", "Turn 2, ms", "Turn 50, ms", "Turn 50 ÷ turn 1"],
+        turn_rows,
     )
     publish_table(
         "serving.md", "server-memory", ["Prompts", "Cache, MB", "MLX, MB", "Process, MB"], memory_rows
