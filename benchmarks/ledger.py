@@ -62,14 +62,16 @@ class Ledger:
 
 
 def cell(results: Iterable[Result | None], field: str, form: str) -> str:
-    """A figure, or over several seeds their mean and then each."""
+    """A figure, or over several seeds their mean and then each, unless they agree."""
     results = list(results)
     values = [result[field] for result in results if result]
     if not values:
         return NOT_RUN
     mean = format(statistics.fmean(values), form)
-    each = ", ".join(format(result[field], form) if result else NOT_RUN for result in results)
-    return mean if len(results) == 1 else f"{mean} ({each})"
+    each = [format(result[field], form) if result else NOT_RUN for result in results]
+    if len(each) == 1:
+        return mean
+    return f"{mean} ({'each seed' if set(each) == {mean} else ', '.join(each)})"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -15,8 +15,8 @@ import numpy as np
 from mlx_triple.data.batches import Batch, WindowSource, eval_batches
 from mlx_triple.data.histories import WithHistories
 from mlx_triple.data.stream import TokenStream
-from mlx_triple.evaluation import Tally, evaluate, score
-from mlx_triple.evaluation_text import evaluate_text
+from mlx_triple.evaluation import evaluate, score
+from mlx_triple.evaluation_text import evaluate_text, evaluate_with_context
 from mlx_triple.generation import complete
 from mlx_triple.models.build import make_model
 from mlx_triple.models.config import make_config
@@ -75,30 +75,15 @@ def _ids(stream: TokenStream) -> np.ndarray:
     return stream.read(0, len(stream))[0]
 
 
-def _stream_loss(model: LanguageModel, text: TokenStream, context: PhraseIndex | None) -> float:
-    """Attention trained at 64 fails past it, so its layers read windows and only its lookup the stream."""
-    if not model.config.attends:
-        return evaluate_text(model, text, None, context=context).metrics.loss
-
-    def in_windows(tokens: mx.array, _: Any) -> mx.array:
-        return LanguageModel.hidden(model, tokens.reshape(-1, WINDOW)).reshape(*tokens.shape, -1)
-
-    vars(model)["hidden"] = in_windows
-    cache, tally = model.make_cache(), Tally()
-    for batch in eval_batches(text, 1, ROWS * WINDOW):
-        tally.add(batch, *score(model, batch, cache, context))
-    del vars(model)["hidden"]
-    return tally.metrics().loss
-
-
 def text(corpus: str, model: str, seed: int) -> Result:
     split, network = CORPORA[corpus](), _trained(corpus, model, seed)
     windows = evaluate(network, eval_batches(split.val, ROWS, WINDOW, WINDOW_BATCHES)).loss
-    result = {"parameters": count_parameters(network), "windows": windows}
-    if network.config.phrase_lookup or not network.config.attends:
-        result["stream"] = _stream_loss(network, split.val, None)
+    stream = evaluate_with_context(network, split.val, WINDOW).loss
+    result = {"parameters": count_parameters(network), "windows": windows, "stream": stream}
     if network.config.phrase_lookup:
-        result["context"] = _stream_loss(network, split.val, PhraseIndex(_ids(split.train)))
+        result["context"] = evaluate_with_context(
+            network, split.val, WINDOW, context=PhraseIndex(_ids(split.train))
+        ).loss
     return result
 
 
@@ -174,6 +159,8 @@ def compressor(corpus: str, name: str) -> Result:
 
 
 def _runs(ledger: Ledger, corpus: str, model: str) -> list[Result | None]:
+    if model == "gated-delta" and corpus != "shakespeare":  # MLX's loop over tokens is slow on a CPU
+        return []
     seeds = (0, 1, 2) if (corpus, model) == ("shakespeare", "triple") else (0,)
     return [ledger.get(text, corpus=corpus, model=model, seed=seed) for seed in seeds]
 
@@ -185,9 +172,13 @@ _ROWS = [
     ("`triple` with the token lookup instead, windows of 64", "token-lookup", "windows"),
     ("the same, one stream", "token-lookup", "stream"),
     ("`transformer-modern`, windows of 64", "transformer", "windows"),
+    ("the same, one stream", "transformer", "stream"),
     ("`transformer-modern` with the phrase lookup, windows of 64", "transformer-lookup", "windows"),
-    ("the same, its lookup reading the stream", "transformer-lookup", "stream"),
+    ("the same, one stream", "transformer-lookup", "stream"),
     ("the same, with the training text as context", "transformer-lookup", "context"),
+    ("`gated-delta`, which has the phrase lookup, windows of 64", "gated-delta", "windows"),
+    ("the same, one stream", "gated-delta", "stream"),
+    ("the same, with the training text as context", "gated-delta", "context"),
 ]
 
 
@@ -197,24 +188,14 @@ def losses(ledger: Ledger) -> Table:
         for title, model, field in _ROWS
     ]
     for title, name, field in (
-        ("`zpaq -m5`, tables of one size", "zpaq", "same_tables"),
-        ("`zpaq -m5`, plain difference of sizes", "zpaq", "nats"),
+        ("`zpaq -m5`, with equal hash tables", "zpaq", "same_tables"),
+        ("`zpaq -m5`, as it is", "zpaq", "nats"),
         ("PPMd, order 8", "ppmd", "nats"),
     ):
         rows.append(
             [title, *(cell([ledger.get(compressor, corpus=c, name=name)], field, ".3f") for c in TITLES)]
         )
     return ["Nats a byte", *TITLES.values()], rows
-
-
-def mixers(ledger: Ledger) -> Table:
-    """The same lookup on each mixer."""
-    rows = []
-    for model in ("triple", "gated-delta", "transformer-lookup"):
-        run = ledger.get(text, corpus="shakespeare", model=model, seed=0)
-        losses = (cell([run], field, ".3f") for field in ("windows", "stream", "context"))
-        rows.append([f"`{MODELS[model]['arch']}`", cell([run], "parameters", ",.0f"), *losses])
-    return ["Tiny Shakespeare", "Parameters", "Windows of 64", "One stream", "With context"], list(rows)
 
 
 def tokens(ledger: Ledger) -> Table:
@@ -238,5 +219,5 @@ def copying(ledger: Ledger) -> Table:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (losses, mixers, copying, tokens)}
+    tables = {table.__name__: table for table in (losses, copying, tokens)}
     run_tables("lookup", "lookup.md", tables, parser(__doc__).parse_args())

@@ -62,7 +62,12 @@ def mqar(ledger: Ledger) -> Table:
         rows.append(
             [f"`{arch}`", *(cell(runs, field, ".1%") for field in ("accuracy", "at 1024", "at 4096"))]
         )
-    return ["Model", "(256, 64), as trained", "(1024, 256)", "(4096, 64)"], list(rows)
+    return [
+        "Model",
+        "Length 256, 64 pairs, as trained",
+        "1,024, with 256 pairs",
+        "4,096, with 64 pairs",
+    ], list(rows)
 
 
 def needles(ledger: Ledger) -> Table:
@@ -75,18 +80,15 @@ def needles(ledger: Ledger) -> Table:
         rows.append(
             [f"`{task}`", *(cell([run], field, ".1%") for run in runs for field in ("accuracy", "at 512"))]
         )
-    return ["Task", "`triple`, 128", "at 512", "`transformer-modern`, 128", "at 512"], list(rows)
+    return ["Task", "`triple` at length 128", "at 512", "`transformer-modern` at 128", "at 512"], list(rows)
 
 
 def ablation(ledger: Ledger) -> Table:
     rows = []
     for label, model in ABLATIONS.items():
-        paper = [ledger.get(trial, task="paper", seed=seed, iters=100, **model) for seed in SEEDS]
-        row = [label, cell(paper, "accuracy", ".0%"), ""]
-        if model == {"arch": "triple"}:
-            row[-1] = cell([ledger.get(trial, task="mqar", seed=7, iters=40, **model)], "accuracy", ".0%")
-        rows.append(row)
-    return ["Retrieval", "Paper's task, 100 steps", "MQAR, 40 steps"], list(rows)
+        runs = [ledger.get(trial, task="paper", seed=seed, iters=100, **model) for seed in SEEDS]
+        rows.append([label, cell(runs, "accuracy", ".0%")])
+    return ["Model", "Recall on the paper's task, after 100 steps"], list(rows)
 
 
 if __name__ == "__main__":

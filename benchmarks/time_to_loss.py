@@ -97,9 +97,8 @@ def main() -> None:
         ]
         for row in rows
     ]
-    publish_table(
-        "performance.md", "time to loss", [hardware(), "Steps", "Loss", "Steps, s", "In all, s", "Aim"], lines
-    )
+    columns = [hardware(), "Steps", "Loss", "Seconds in those steps", "Seconds in all", "Aim"]
+    publish_table("performance.md", "time to loss", columns, lines)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import typing
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Annotated, Any, Literal
 
 import typer
@@ -25,7 +25,7 @@ TRAINING_PANEL = "Training (defaults follow --arch and --size)"
 # A field that is not here brings its own help. The model's other fields are set in a config file only.
 HELP = {
     common.MODEL_PANEL: {
-        "phrase_lookup": "Also predict by copying what followed the same phrase before. On for triple.",
+        "phrase_lookup": "Also predict by copying what followed a phrase before. On for triple, gated-delta.",
         "history": "Tokens that the phrase lookup reads back. Default: 65,536.",
         "dropout": "Share of activations dropped in training.",
         "max_positions": "Length of the position table, in models that have one: at least --seq-len.",
@@ -43,7 +43,7 @@ HELP = {
         "optimizer": "The update rule.",
         "learning_rate": "The peak learning rate.",
         "weight_decay": "Decoupled weight decay.",
-        "beta1": "Decay of Adam's mean gradient.",
+        "beta1": "Decay of Adam's mean gradient, and Muon's momentum.",
         "beta2": "Decay of the mean squared gradient.",
         "warmup": "Steps over which the learning rate rises.",
         "schedule": "How the learning rate falls after the warm-up.",
@@ -71,18 +71,20 @@ _PANEL_OF = {name: panel for panel, texts in HELP.items() for name in texts}
 _SECTION_PANELS = {"recipe": TRAINING_PANEL, "data": "Data", "trie": TRIE_PANEL}
 
 
-def setting_parameters() -> Iterator[inspect.Parameter]:
+def setting_parameters(hidden: Collection[str] = ()) -> Iterator[inspect.Parameter]:
     """Keyword parameters for Typer. Each defaults to None, which stands for "not given"."""
     hints = {section: typing.get_type_hints(kind) for section, kind in SECTIONS.items()}
     fields = {field.name: field for kind in SECTIONS.values() for field in dataclasses.fields(kind)}
     others = [name for name, section in SECTION_OF.items() if section != "model"]
     first = [*SHARED, *HELP[common.MODEL_PANEL], *(name for name in others if SECTION_OF[name] == "data")]
     for name in dict.fromkeys([*first, *_PANEL_OF, *others]):
-        annotation = SHARED.get(name) or _annotation(fields[name], hints[SECTION_OF[name]][name])
+        annotation = SHARED.get(name) or _annotation(
+            fields[name], hints[SECTION_OF[name]][name], name in hidden
+        )
         yield inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _annotation(field: dataclasses.Field[Any], hint: Any) -> Any:
+def _annotation(field: dataclasses.Field[Any], hint: Any, hidden: bool) -> Any:
     name, section = field.name, SECTION_OF[field.name]
     panel = _PANEL_OF.get(name) or _SECTION_PANELS.get(section)
     text = HELP.get(panel or "", {}).get(name) or field.metadata.get("help", "")
@@ -93,5 +95,6 @@ def _annotation(field: dataclasses.Field[Any], hint: Any) -> Any:
     default = str(field.default).lower() if fixed and field.default else False
     negatable = [f"{flag(name)}/--no-{flag(name)[2:]}"] if hint is bool else []
     return Annotated[
-        hint | None, typer.Option(*negatable, help=text, show_default=default, rich_help_panel=panel)
+        hint | None,
+        typer.Option(*negatable, help=text, show_default=default, rich_help_panel=panel, hidden=hidden),
     ]

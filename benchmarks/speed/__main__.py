@@ -22,6 +22,8 @@ SECTIONS = {
 }
 PAGE = "performance.md"
 PUBLISHED_SIZE = "small"
+# docs/paper.md has the paper's setting, and the page's dashes show what was skipped.
+REPORT_ONLY = ("paper", "skipped")
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -92,7 +94,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     paths = {name: folder / f"speed_{name}.json" for name in SECTIONS}
     results = {name: json.loads(path.read_bytes()) for name, path in paths.items() if path.exists()}
-    tables = list(report.tables(results))
+    tables = [t for t in report.tables(results) if not (options.publish and t.name in REPORT_ONLY)]
     page = common.DOCS / PAGE if options.publish else (folder / "report.md").resolve()
     if not options.publish:
         page.write_text("".join(f"## {name}\n\n<!-- {name} -->\n<!-- /{name} -->\n\n" for name, *_ in tables))

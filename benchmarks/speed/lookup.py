@@ -46,9 +46,10 @@ def tasks(settings: Settings) -> Iterator[Task]:
     yield Task(Rank.DETAIL, "large texts", functools.partial(_large_texts, settings))
 
 
-def _row(aim: str, case: str, value: float, against: float) -> dict[str, Any]:
-    figure = value / against if AIMS[aim].unit == "×" else value
-    return {"aim": aim, "case": case, "value": value, "against": against, "figure": figure}
+def _row(aim: str, case: str, value: tuple[float, str], against: tuple[float, str]) -> dict[str, Any]:
+    figure = value[0] / against[0] if AIMS[aim].unit == "×" else value[0]
+    labels = {"value_label": value[1], "against_label": against[1]}
+    return {"aim": aim, "case": case, "value": value[0], "against": against[0], "figure": figure, **labels}
 
 
 def _speed(settings: Settings, size: str, mode: str) -> dict[str, list[Any]]:
@@ -63,9 +64,10 @@ def _speed(settings: Settings, size: str, mode: str) -> dict[str, list[Any]]:
         [Contender(functools.partial(make, *case)) for case in cases], 2 * settings.repeats - 1
     )
     usual, by_token, repeated = (tokens / timing.median for timing in timings)
+    case = f"`{size}`, {mode}, tokens/s"
     rows = [
-        _row("token", f"`{size}`, {mode}: tokens/s, against the token lookup", usual, by_token),
-        _row("repeated", f"`{size}`, {mode}: tokens/s on one byte, against prose", repeated, usual),
+        _row("token", case, (usual, "with the phrase lookup"), (by_token, "with the token lookup")),
+        _row("repeated", case, (repeated, "on one repeated byte"), (usual, "on prose")),
     ]
     return {"rows": rows}
 
@@ -108,13 +110,11 @@ def _large_texts(settings: Settings) -> dict[str, list[Any]]:
         alone, reading = (
             commands.execute(generate + more, folder).seconds for more in ("", " --context {text}")
         )
+    large = f"{size / 1e6:g} MB"
     rows = [
         _row(
-            "context",
-            f"`generate`: seconds with {size / 1e6:g} MB of `--context`, against none",
-            reading,
-            alone,
+            "context", "`generate`, seconds", (reading, f"with {large} of `--context`"), (alone, "with none")
         ),
-        _row("memory", f"`train`: peak MB on {size / 1e6:g} MB of text, against a tenth", peaks[1], peaks[0]),
+        _row("memory", "`train`, peak MB", (peaks[1], f"on {large} of text"), (peaks[0], "on a tenth of it")),
     ]
     return {"rows": rows}

@@ -48,7 +48,7 @@ def paper_cases(settings: Settings) -> Iterator[Case]:
 def awkward_cases(settings: Settings) -> Iterator[Case]:
     """Shapes that nothing was tuned for: no size is a power of two, and one vocabulary is large."""
     shapes = {
-        "d 120, 3 heads, S 24": ({"d_model": 120, "heads": 3, "state_dim": 24}, 3, 333),
+        "width 120, 3 heads, state size 24": ({"d_model": 120, "heads": 3, "state_dim": 24}, 3, 333),
         "vocabulary 6,400": ({"vocab_size": 6400}, 1, 1001),
     }
     for name, (overrides, batch, length) in shapes.items():

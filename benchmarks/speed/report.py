@@ -51,7 +51,7 @@ def _models(result: Row) -> Iterator[Table]:
         if find(grid, group=size)
         for mode in profiling.MODES
     ]
-    yield Table("models", ["Size", "Mode", *(f"{n:,}" for n in lengths)], lines)
+    yield Table("models", ["Size", "Mode", *(f"At {n:,}" for n in lengths)], lines)
 
     lines = [
         [f"{length}", *(_speed(find(rows, group=group, arch=arch, seq_len=length)) for arch in PAPER_ARCHS)]
@@ -65,7 +65,7 @@ def _models(result: Row) -> Iterator[Table]:
         for row in rows
         if row["arch"] == "triple" and row["group"] not in (*SIZES, RIVAL)
     ]
-    yield Table("awkward", ["Shape", "Mode", "Batch × length", "`triple`"], lines)
+    yield Table("awkward", ["Shape", "Mode", "Batch × length", "Tokens/s of `triple`"], lines)
 
     lines = [
         [mode, f"{batch} × {length:,}"]
@@ -81,9 +81,13 @@ def _models(result: Row) -> Iterator[Table]:
     lines = []
     for group, arch, reason in _distinct(skipped, "group", "arch", "reason"):
         own = [row for row in skipped if (row["group"], row["arch"], row["reason"]) == (group, arch, reason)]
-        by_mode = [" ".join(str(n) for n in _lengths(own, m)) for m in profiling.MODES]
+        by_mode = ["; ".join(f"{n:,}" for n in _lengths(own, m)) for m in profiling.MODES]
         lines.append([group, f"`{arch}`", reason, *(text or ABSENT for text in by_mode)])
-    yield Table("skipped", ["Size", "Model", "Short of", *(f"Lengths, {m}" for m in profiling.MODES)], lines)
+    yield Table(
+        "skipped",
+        ["Size", "Model", "Skipped for lack of", *(f"Lengths, {m}" for m in profiling.MODES)],
+        lines,
+    )
 
 
 def _kernels(result: Row) -> Iterator[Table]:
@@ -120,13 +124,17 @@ def _lookup(result: Row) -> Iterator[Table]:
     def number(value: float) -> str:
         return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
 
-    lines = [[row["case"], number(row["value"]), number(row["against"])] for row in result["rows"]]
-    yield Table("lookup", ["Case", "Measured", "Against"], lines)
+    lines = [
+        [row["case"], *(f"{number(row[key])} {row[f'{key}_label']}" for key in ("value", "against"))]
+        for row in result["rows"]
+    ]
+    yield Table("lookup", ["Figure", "Measured", "Compared with"], lines)
 
 
 def _traffic(result: Row) -> Iterator[Table]:
     def totals(cost: Row) -> str:
-        return f"{sum(cost['launches'].values()):,} / {sum(cost['bytes_moved'].values()) / 1e6:,.0f}"
+        launches, moved = (sum(cost[name].values()) for name in ("launches", "bytes_moved"))
+        return f"{launches:,} launches, {moved / 1e6:,.0f} MB"
 
     lines = [
         [row["group"], row["mode"], f"{row['batch']} × {row['seq_len']:,}"]
@@ -148,7 +156,7 @@ def _commands(result: Row) -> Iterator[Table]:
         ]
         for row in result["rows"]
     ]
-    yield Table("commands", ["Command", "FILE, kB", "First run, s", "Median, s", "Spread"], lines)
+    yield Table("commands", ["Command", "Size of FILE, kB", "First run, s", "Median, s", "Spread"], lines)
 
 
 _TABLES: dict[str, Callable[[Row], Iterator[Table]]] = {
@@ -164,11 +172,12 @@ _TABLES: dict[str, Callable[[Row], Iterator[Table]]] = {
 def tables(results: Results) -> Iterator[Table]:
     for section, result in results.items():
         yield from _TABLES[section](result)
-    machines = [
-        [name, result["hardware"], f"{result['seconds']:,.0f}", f"{result.get('cases_left', 0)}"]
-        for name, result in results.items()
-    ]
-    yield Table("hardware", ["Section", "Hardware", "Seconds", "Cases not reached"], machines)
+    machines = []
+    for (hardware,) in _distinct(list(results.values()), "hardware"):
+        own = {name: result for name, result in results.items() if result["hardware"] == hardware}
+        totals = (sum(result.get(key, 0) for result in own.values()) for key in ("seconds", "cases_left"))
+        machines.append([hardware, ", ".join(own), *(f"{total:,.0f}" for total in totals)])
+    yield Table("hardware", ["Hardware", "Sections", "Seconds", "Cases left when time ran out"], machines)
     lines = [
         [
             target.name,

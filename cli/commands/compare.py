@@ -138,6 +138,7 @@ def _value(word: str) -> Any:
 
 def register(app: typer.Typer) -> None:
     *own, _ = inspect.signature(compare).parameters.values()
-    shared = [parameter for parameter in setting_parameters() if parameter.name != "arch"]
+    # These two are hidden and not left out, so that the refusal can say why.
+    shared = [each for each in setting_parameters(hidden=("minutes", "init_from")) if each.name != "arch"]
     compare.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
     app.command()(compare)

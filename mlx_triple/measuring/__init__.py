@@ -1,1 +1,1 @@
-"""What a model or a machine can do: `doctor`, `info` and `recall`."""
+"""What a model or a machine can do: `compare`, `inspect`, `recall`, `info` and `doctor`."""

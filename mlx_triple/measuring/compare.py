@@ -95,8 +95,8 @@ def compare(
 ) -> list[Row]:
     """Train each architecture with each combination of the values in `vary`, into folders under `out`.
 
-    `settings` and `config` are `train`'s. Each takes the best of `learning_rates` on the first seed. The same
-    call, or `resume` alone, continues a comparison that was stopped. `on_run` is told of each run that ends.
+    `settings` and `config` are `train`'s. Each model takes its best of `learning_rates` on the first seed.
+    The same call, or `resume` alone, continues a stopped comparison. `on_run` is told of each run that ends.
     """
     folder = Path(out).expanduser()
     from_file = read_config_file(config) if config is not None else {}
@@ -117,7 +117,7 @@ def compare(
         name = f"{entrant.name},lr={rate},seed={seed}"
         run, own = folder / name, {**entrant.settings, "learning_rate": rate, "seed": seed}
         if begun := (run / SETTINGS).exists():
-            # Its other settings are the plan's, or were fitted to the data since. These depend on its rivals.
+            # A run keeps its saved settings. The FFN is passed so that one made for other rivals is refused.
             own = {key: own[key] for key in own.keys() & {*FREE_ON_RESUME, "ffn_ratio", "ffn_multiple"}}
         summary = job.train(run, resume=begun, observer=observer, **own)
         on_run(name, summary)
@@ -139,7 +139,7 @@ def compare(
             summaries.append(train(entrant, rate, seed))
 
     rows = [_row(*parts, plan.seeds) for parts in zip(entrants, sweeps, found, strict=True)]
-    # Chats set the length of a row, within limits that depend on the model.
+    # With chats each model gets its own --seq-len, so its tokens and position table can differ.
     if len({row.tokens for row in rows}) > 1 or (plan.match and not are_equal([r.parameters for r in rows])):
         logger.warning("These models did not get equal tokens and parameters. Give them one --seq-len.")
     storage.write_json(folder / RESULTS, {"rows": [dataclasses.asdict(row) for row in rows]})

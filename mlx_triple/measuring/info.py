@@ -14,7 +14,7 @@ from ..models.cost import count_parameters, forward_flops
 from ..models.triple import LanguageModel
 from ..training.recipe import Recipe, make_recipe
 
-# A preset's weights are never computed, so memory sets no limit; but each layer is built, with 32-bit shapes.
+# No weights are allocated, but each layer is built in Python, and MLX's shapes have 32 bits.
 MAX_LAYERS, MAX_WIDTH = 1000, 1 << 24
 
 

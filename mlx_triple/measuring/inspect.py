@@ -46,7 +46,7 @@ class Token:
 def inspect(
     model: LanguageModel, tokenizer: Tokenizer, text: str, context: Context | Paths | None = None
 ) -> list[Token]:
-    """Read `text` as one stream, as `eval --stream` reads a file. `context` is paths, or `read_context`'s."""
+    """Read `text` as one stream, as `eval --stream` reads a file. `context` is paths, or a `Context`."""
     ids = _encode(tokenizer, text)
     check_context(model.config, len(ids) - 1, len(ids) - 1)
     if context is not None:
@@ -59,6 +59,7 @@ def inspect(
     def source(t: int, place: int, position: int, length: int) -> Source:
         if files is None or place < model.config.matches:
             return Source(None, int(offsets[t + position + 1]), length)
+        # Undo the shift of `PhraseLookup.search`, and step on to the token after the match.
         return Source(*files.locate(len(files.tokens) + position + model.config.history + 2), length)
 
     piece = min(ATTENTION_PIECE, max(1, MAX_LOGITS // model.config.vocab_size))
@@ -111,6 +112,7 @@ def memory_of_heads(model: LanguageModel, tokenizer: Tokenizer, text: str) -> np
     def watch(mixer: Any) -> None:
         def mix(projected: mx.array, state: Any) -> mx.array:
             heads, gates = mixer.gate_bias.shape
+            # A head's slice ends with its gates' logits, of which γ's is the second.
             logits.append(mx.unflatten(projected[0], -1, (heads, -1))[..., 1 - gates] + mixer.gate_bias[:, 1])
             return type(mixer).mix(mixer, projected, state)
 
@@ -136,7 +138,7 @@ def plot_memory(path: str | Path, shares: np.ndarray) -> None:
     """A line for each head, in its layer's colour."""
     series, styles = {}, {}
     for layer, heads in enumerate(shares):
-        # A gap after each head makes one entry in the legend of them all.
+        # NaNs part the heads, so that a layer is one series with one entry in the legend.
         xs, ys = np.tile([*LAGS, np.nan], len(heads)), np.pad(heads, [(0, 0), (0, 1)], constant_values=np.nan)
         series[f"layer {layer + 1}"], styles[f"layer {layer + 1}"] = (xs, 100 * ys.ravel()), {"marker": ""}
     labels: dict[str, Any] = {"xlabel": "tokens later", "ylabel": "share of a memory that is left (%)"}

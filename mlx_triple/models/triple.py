@@ -44,7 +44,7 @@ class TripleLayer(Mixer):
 
 
 def start_of_gates(heads: int, gates: int, spread: bool) -> mx.array:
-    """When `spread`, the running state is mostly the latest token, and pairs last from 2 tokens to 20."""
+    """The biases of λ and γ. When `spread`, s is mostly the latest token, and pairs last 2 to 20 tokens."""
     bias = mx.zeros((heads, gates))
     if spread:
         bias[:, 0] = -2.0
@@ -93,8 +93,8 @@ class PhraseLookup(nn.Module):
     and evidence, the other matches, the hidden state, and how likely its token is to the language model.
     """
 
-    slots: Slots = ("expected", "surprises")
-    search_slots: Slots = ("history", "best")
+    slots: Slots = ("expected", "surprises")  # the latest log-probabilities, and the latest tokens' losses
+    search_slots: Slots = ("history", "best")  # earlier ids plus one, and the previous position's best match
 
     def __init__(
         self, d_model: int, matches: int = 24, history: int = 65_536, given_trust: bool = True
@@ -105,10 +105,12 @@ class PhraseLookup(nn.Module):
         self.k, self.window, self.given_trust = matches, history, given_trust
 
         def start(rows: int, scale: float, direct: Sequence[float] = ()) -> mx.array:
-            """The last of the units is linear, and starts as a sound rule of thumb."""
+            """Weights into the scorer's units. The last unit is linear, and its weights are `direct`."""
             units = mx.random.normal((rows, SCORER_UNITS - 1), scale=scale)
             return mx.concatenate([units, mx.array([*direct] or [0.0] * rows)[:, None]], axis=1) / SCORER_RATE
 
+        # A match starts out heavier if it is long, near, surprising, highly ranked and likely. Its features
+        # are its bucket, then its distance, the root of its evidence, that evidence, and its relative length.
         by_length = [4 * index / len(BUCKETS) - 1.5 for index in range(len(BUCKETS))]
         self.from_match = start(FEATURES, 0.15, [*by_length, -0.2, 0.0, 0.3, 0.3])
         self.from_rank = start(matches, 0.1, [-math.log1p(rank) for rank in range(matches - 1)] + [-0.3])
@@ -139,7 +141,7 @@ class PhraseLookup(nn.Module):
     def search(self, tokens: mx.array, state: State, context: ops.PhraseIndex | None = None) -> ops.Matches:
         """The history's k matches, then the context's.
 
-        The last place repeats the best match of the step before, which finds an answer behind a marker.
+        The k-th is the previous position's best match, so that the lookup can skip a token, such as a marker.
         """
         history, k = self.history(len(tokens), state), self.k
         found, _ = ops.phrase_match(tokens, k, BUCKETS, history, state.mask, window=self.window)
@@ -149,7 +151,7 @@ class PhraseLookup(nn.Module):
         if context is None:
             return found
         far = context.search(tokens, k - 1, BUCKETS, history, state.mask)
-        # The context stands before the fullest history.
+        # The context ends before the oldest token that a history can hold, and has no k-th match.
         far = far._replace(positions=far.positions - self.window - 1)
         empty = mx.zeros((*tokens.shape, 1), mx.int32)
         return ops.Matches(
@@ -165,12 +167,13 @@ class PhraseLookup(nn.Module):
         return Prediction(log_probs, matches.tokens, log_weights)
 
     def evidence(self, log_probs: mx.array, tokens: mx.array, lengths: mx.array, state: State) -> mx.array:
-        """How surprised the network was by each match's phrase, which is the key to its weight."""
+        """The network's summed loss over each match's phrase."""
         found, after = lookup.evidence(log_probs, tokens, lengths, state.read(self.slots), state.mask)
         state.write(self.slots, after)
         if self.given_trust and lengths.shape[-1] == self.k:
             return found
-        # Beside a context's long match, one surprising token of the history must not be trusted as much.
+        # With a context only the longest matches are given trust, or one surprising token of the history
+        # would weigh as much as a long match there.
         trusted = (lengths == lengths.max(axis=-1, keepdims=True)) & self.given_trust
         return mx.where(trusted, found, untrusted(found, lengths, log_probs.shape[-1]))
 
@@ -202,7 +205,7 @@ class LanguageModel(nn.Module):
     def search(
         self, tokens: mx.array, cache: list[Any] | None = None, context: ops.PhraseIndex | None = None
     ) -> ops.Matches | None:
-        """The lookup's matches. On a CPU this is quickest outside `mx.compile`, and a context needs that."""
+        """The lookup's matches. Call it outside `mx.compile` with a context, or for speed on a CPU."""
         check_tokens(tokens)
         if "phrases" not in self:
             return None
@@ -218,7 +221,7 @@ class LanguageModel(nn.Module):
         )
 
     def read(self, tokens: mx.array, cache: list[Any]) -> None:
-        """Advance the cache over a prompt. Only its last phrase bears on the lookup's next prediction."""
+        """Advance the cache over a prompt. The lookup scores its last phrase, and only stores the rest."""
         tail = LONGEST + 1
         if "phrases" in self and tokens.shape[1] > tail and cache[-1].make_mask(1) is None:
             (state,) = open_cache([PhraseLookup.search_slots], cache[-1:], tokens.shape[1])

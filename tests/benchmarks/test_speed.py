@@ -106,7 +106,8 @@ def test_every_case_of_the_grid_is_measured_or_listed_as_skipped(monkeypatch, tm
     verdicts = {target.name: target.verdict for target in targets.judge(results)}
     assert {name[:3] for name, verdict in verdicts.items() if verdict != "not measured"} == {"CPU"}
     page = (common.DOCS / speed.PAGE).read_text(encoding="utf-8")
-    assert all(f"<!-- {table.name} -->" in page for table in report.tables(results))
+    for table in report.tables(results):
+        assert (f"<!-- {table.name} -->" in page) != (table.name in speed.REPORT_ONLY)
 
     results["models"]["device"] = "gpu"
     by_aim = {t.aim: t for t in targets.judge(results) if "`small` and `base`" in t.name}
