@@ -55,7 +55,7 @@ class Batch:
         for row in rows:
             row.seen = prompt[-sampler.reach(row.sampling) - 1 : -1]
         last = mx.array([prompt[-1:]], mx.int32)
-        logits = step(last, cache, _temperatures(rows[:1]), rows[0].alternatives is not None)
+        logits = step(last, cache, _temperatures(rows[:1]), rows[0].alternatives is not None, [0])
         if len(rows) > 1:
             self._select_cache([0] * len(rows))
             last, *logits = (mx.repeat(each, len(rows), axis=0) for each in (last, *logits))
@@ -78,7 +78,8 @@ class Batch:
         tokens, plain = self._tokens, self._plain
         if any(row.drawn + 1 < row.limit and not row.finish_reason for row in self.rows):
             scored = any(row.alternatives is not None for row in self.rows)
-            self._draw(self._step(tokens, self._cache, self._temperatures, scored), tokens, ahead=1)
+            drawn = [row.drawn + 1 if row.sampling.temperature else 0 for row in self.rows]
+            self._draw(self._step(tokens, self._cache, self._temperatures, scored, drawn), tokens, ahead=1)
         draws = []
         ids: Any = tokens.tolist()
         for row, (token,), logits in zip(self.rows, ids, plain, strict=True):

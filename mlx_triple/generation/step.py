@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,21 +34,34 @@ class Step:
         self._function: Any = None
         self.compiled = False  # whether the latest step was
 
-    def __call__(self, tokens: mx.array, cache: list[Any], temp: mx.array, plain: bool) -> list[mx.array]:
-        """After `tokens` (B, 1): the logits (B, V) for samplers at `temp`, and the model's own if `plain`."""
+    def __call__(
+        self, tokens: mx.array, cache: list[Any], temp: mx.array, plain: bool, drawn: Sequence[int] = ()
+    ) -> list[mx.array]:
+        """After `tokens` (B, 1): the logits (B, V) for samplers at `temp`, and the model's own if `plain`.
+
+        `drawn` counts the tokens that each row has sampled, and is 0 for a greedy one.
+        """
         matches = self._model.search(tokens, cache, self._context)
+        own = None
+        if self.mixes and len(drawn):
+            # A context's matches lie beyond the history.
+            own = mx.array([[[min(count, self._model.config.history)]] for count in drawn])
         self.compiled = self._fixed_shapes and self._pays(len(tokens) > 1)
         if not self.compiled or any(part.empty() for part in self._layers(cache)):
-            return self._predict(tokens, cache, matches, temp, plain)
+            return self._predict(tokens, cache, matches, temp, plain, own)
         if self._function is None:
             self._function = self._compile()
-        logits, slots = self._function(tokens, self._slots(cache), matches, temp, plain)
+        logits, slots = self._function(tokens, self._slots(cache), matches, temp, plain, own)
         self._assign(cache, slots)
         return logits
 
-    def _predict(self, tokens: mx.array, cache: list[Any], matches: Any, temp: Any, plain: bool) -> list[Any]:
+    def _predict(
+        self, tokens: mx.array, cache: list[Any], matches: Any, temp: Any, plain: bool, drawn: mx.array | None
+    ) -> list[Any]:
         prediction = self._model.predict(tokens, cache, matches)
-        return [prediction.logits(each).squeeze(1) for each in ((temp, 1.0) if plain else (temp,))]
+        sampled = prediction if drawn is None else prediction.without_loops(matches, drawn)
+        logits = [sampled.logits(temp), prediction.logits()] if plain else [sampled.logits(temp)]
+        return [each.squeeze(1) for each in logits]
 
     def _compile(self) -> Any:
         cache = self._model.make_cache()

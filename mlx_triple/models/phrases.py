@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..ops import lookup
+from ..ops import Matches, lookup
+from ..ops.lookup_plain import LONGEST, NEVER
 
 
 class Prediction(NamedTuple):
@@ -13,6 +14,15 @@ class Prediction(NamedTuple):
     network: mx.array  # (..., vocabulary): logits, and with a lookup log-probabilities
     tokens: mx.array | None = None  # (..., matches)
     log_weights: mx.array | None = None
+
+    def without_loops(self, matches: Matches, drawn: mx.array) -> "Prediction":
+        """Less the full-length matches in a sample's own last `drawn` (B, 1, 1) tokens.
+
+        Each copy makes the next one surer, so a sample that had begun to repeat itself would never stop.
+        """
+        assert self.log_weights is not None
+        own = (matches.lengths == LONGEST) & (-matches.positions <= drawn)
+        return self._replace(log_weights=mx.where(own, NEVER, self.log_weights))
 
     def logits(self, temp: float | mx.array = 1.0) -> mx.array:
         """For a sampler that runs at `temp`, which then sharpens the network and leaves the weights alone.

@@ -99,3 +99,14 @@ def test_an_unlikely_phrase_is_copied_against_the_scorer_only_with_given_trust(g
     model.phrases.from_rank[:, -1] = -100.0
     reply = generate(model, load_tokenizer("byte"), "\nassistant:\nY.\nassistant:\n", temp=0, max_tokens=1)
     assert (reply == "Y") == given_trust
+
+
+@pytest.mark.parametrize("period", ["-", "7fQ-x9Lw, and then the code of the vault's door: "])
+def test_a_sample_leaves_a_loop_that_greedy_text_stays_in(run, period):
+    model, tokenizer = runs.load(run)
+    text, start = period * 300, len(period) + 24  # so the prompt holds no repeat of full length
+    prompt, loop = text[:start], list(text[start : start + 200].encode())
+    options = {"max_tokens": 200, "ignore_eos": True}
+    assert complete(model, tokenizer, prompt, temp=0, **options).samples[0].tokens == loop
+    for sample in complete(model, tokenizer, prompt, temp=1, seed=0, num_samples=3, **options).samples:
+        assert sample.tokens[:16] == loop[:16] and sample.tokens[-100:] != loop[-100:]
