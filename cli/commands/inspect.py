@@ -98,7 +98,7 @@ def _print_passages(tokens: list[Token]) -> None:
                 f"{passage[0].offset:,}",
                 len(passage),
                 f"{statistics.fmean(token.lookup_share for token in passage):.0%}",
-                f"{source.file or 'the text'}, byte {source.offset:,}",
+                f"{source.file or 'the text'}, line {source.line:,}",
             )
         )
     if rows:

@@ -37,12 +37,25 @@ class Context(NamedTuple):
     tokens: np.ndarray  # (N,) int32, with GAP in place of what the lookup must not read
     files: list[str]
     starts: np.ndarray  # (files,): where each begins in `tokens`
-    offsets: np.ndarray  # (N,): the bytes of text before each token
+    breaks: np.ndarray  # (N,) each: see `places_of`
+    offsets: np.ndarray
 
-    def locate(self, position: int) -> tuple[str, int]:
-        """A token's file, and its byte offset in the text as read: UTF-8, with no BOM, and LF for CRLF."""
+    def locate(self, position: int) -> tuple[str, int, int]:
+        """A token's file, line, and byte offset in the text as read: UTF-8, with no BOM, and LF for CRLF."""
         file = int(self.starts.searchsorted(position, side="right")) - 1
-        return self.files[file], int(self.offsets[position] - self.offsets[self.starts[file]])
+        breaks, offset = (
+            int(each[position] - each[self.starts[file]]) for each in (self.breaks, self.offsets)
+        )
+        return self.files[file], breaks + 1, offset
+
+
+def places_of(ids: np.ndarray, tokenizer: Tokenizer) -> list[np.ndarray]:
+    """The line breaks, and the bytes of text, before each token."""
+    breaks = np.zeros(tokenizer.vocab_size, np.int32)
+    for token in np.flatnonzero(np.bincount(ids)).tolist():
+        breaks[token] = tokenizer.token_bytes(token).count(b"\n")
+    counts = breaks[ids], tokenizer.byte_lengths.astype(np.int32)[ids]
+    return [each.cumsum(dtype=np.int32) - each for each in counts]
 
 
 def check_lookup(config: "ModelConfig") -> None:
@@ -92,10 +105,8 @@ def read_context(
     """The same tokens, with the way back from a position to its file."""
     sources = _sources(paths, encoding, text_field)
     documents, starts = _read([[source] for source in sources], tokenizer)
-    sizes = tokenizer.byte_lengths.astype(np.int32)[documents.codes]
-    return Context(
-        documents.codes, [source.name for source in sources], starts, sizes.cumsum(dtype=np.int32) - sizes
-    )
+    names = [source.name for source in sources]
+    return Context(documents.codes, names, starts, *places_of(documents.codes, tokenizer))
 
 
 def _sources(paths: Paths, encoding: str, text_field: str | None) -> list[Source]:

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..data.context import Context, Paths, check_lookup, read_context
+from ..data.context import Context, Paths, check_lookup, places_of, read_context
 from ..data.tokenizer import Tokenizer
 from ..errors import UserError
 from ..evaluation import MAX_LOGITS, evaluation_mode
@@ -29,7 +29,8 @@ class Source:
     """Where the same token followed the same phrase."""
 
     file: str | None  # None is the text itself
-    offset: int  # of that token, in bytes
+    line: int  # of that token, from 1
+    offset: int  # in bytes of the text as it is read
     length: int  # of the phrase, in tokens, up to 32
 
 
@@ -53,12 +54,11 @@ def inspect(
         check_lookup(model.config)
     files = context if context is None or isinstance(context, Context) else read_context(context, tokenizer)
     index, cache = None if files is None else PhraseIndex(files.tokens), model.make_cache()
-    sizes = tokenizer.byte_lengths.astype(np.int64)[ids]
-    offsets, stream, found = np.cumsum(sizes) - sizes, TextStream(tokenizer), []
+    (breaks, offsets), stream, found = places_of(ids, tokenizer), TextStream(tokenizer), []
 
     def source(t: int, place: int, position: int, length: int) -> Source:
         if files is None or place < model.config.matches:
-            return Source(None, int(offsets[t + position + 1]), length)
+            return Source(None, int(breaks[t + position + 1]) + 1, int(offsets[t + position + 1]), length)
         # Undo the shift of `PhraseLookup.search`, and step on to the token after the match.
         return Source(*files.locate(len(files.tokens) + position + model.config.history + 2), length)
 

@@ -52,6 +52,7 @@ def test_a_copied_passage_points_at_its_source(cli, run, tmp_path):
         rows = cli("inspect", run, "--prompt", text, *more, "--json").json[-len(QUOTE) :]
         for at, row in list(enumerate(rows))[12:]:
             assert row["source"]["offset"] == start + at and row["lookup_share"] > 0.9
+            assert row["source"]["line"] == (2 if file else 1)
             assert row["source"]["file"] is None if file is None else row["source"]["file"].endswith(file)
         shown = cli("inspect", run, "--prompt", text, *more).out
         assert "[bold]quickly[/]" in shown and "\x1b" not in shown and "copied passage" in shown
