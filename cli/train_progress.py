@@ -94,7 +94,11 @@ class TrainingDisplay(Observer):
         console.print(f"The run now ends at step {iters:,}.")
 
     def validating(self, tokens: int) -> None:
-        self._show(tokens, self.start.val_tokens, f"final validation  {tokens:,} tokens")
+        self._show(
+            tokens,
+            self.start.val_tokens,
+            f"final validation  {tokens:,} tokens" if tokens else "final validation",
+        )
 
     def reported(self, row: dict[str, Any]) -> None:
         if "val_loss" in row and "full_val_loss" not in row:

@@ -52,6 +52,8 @@ def compare(
         def started(self, start: Start) -> None:
             self.name, self.iters = start.out.name, start.settings.recipe.iters
             status.update(Text(f"{self.name}  starting"))
+            if not console.is_terminal:
+                console.print(f"{self.name}  training for {self.iters:,} steps")
 
         def stepped(self, step: int, loss: float, tokens_per_second: float) -> None:
             status.update(Text(f"{self.name}  step {step:,}/{self.iters:,}  loss {loss:.3f}"))
@@ -89,7 +91,7 @@ def compare(
         emit_json([dataclasses.asdict(row) for row in rows])
     else:
         print_table(
-            ["model", "params", "rate", "tokens/s", "in windows", "with context"],
+            ["model", "params", "lr", "tokens/s", "in windows", "with context"],
             [
                 [
                     row.name,
@@ -104,6 +106,7 @@ def compare(
         )
         over = f"mean±deviation of {len(rows[0].seeds)} seeds" if rows[0].seeds[1:] else "one seed"
         console.print(f"Validation loss in nats a token after {rows[0].tokens:,} training tokens; {over}.")
+        console.print("lr is the learning rate. With context, a model has read the text before each token.")
     console.print(f"Plot: {out / comparison.PLOT}")
 
 

@@ -92,8 +92,10 @@ def _show_result(summary: "Summary", start: "Start", as_json: bool) -> None:
         return
     if start.settings.options.sample_tokens:
         show_sample("Sample:", sample(*runs.load(summary.out), start.prompt, start.settings.options))
-    prompt = shlex.quote(start.prompt)
-    console.print(f"Try next:\n  mlx-triple generate {_quoted(summary.out)} --prompt {prompt}")
+    run, prompt = _quoted(summary.out), shlex.quote(start.prompt)
+    console.print(
+        "Try next:\n  mlx-triple " + (f"chat {run}" if start.chats else f"generate {run} --prompt {prompt}")
+    )
 
 
 def register(app: typer.Typer) -> None:

@@ -291,4 +291,11 @@ def plot(path: str | Path, rows: Sequence[Row]) -> None:
     title = f"{rows[0].tokens:,} tokens; " + (
         f"mean ± deviation of {seeds} seeds" if seeds > 1 else "one seed"
     )
-    line_plot(path, series, xlabel="step", ylabel="validation loss (nats a token)", title=title, bands=bands)
+    line_plot(
+        path,
+        series,
+        xlabel="step",
+        ylabel="validation loss in windows (nats a token)",
+        title=title,
+        bands=bands,
+    )

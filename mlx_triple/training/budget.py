@@ -57,6 +57,6 @@ def describe_coverage(settings: Settings, corpus: Corpus) -> None:
         )
     elif steps == most_steps(settings, corpus):
         logger.info(
-            f"The data is small, so the run ends after {steps / one_pass:,.0f} passes, where validation "
-            "stops improving. More data would help, and --iters sets any length."
+            f"The data is small, so the run ends after {steps / one_pass:,.0f} passes, and keeps its best "
+            "model. More data would help, and --iters sets any length."
         )
