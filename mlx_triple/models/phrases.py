@@ -19,10 +19,13 @@ class Prediction(NamedTuple):
         """Less the full-length matches in a sample's own last `drawn` (B, 1, 1) tokens.
 
         Each copy makes the next one surer, so a sample that had begun to repeat itself would never stop.
+        Where it has a phrase for the third time, the prompt's matches go too: they could keep up the loop.
         """
         assert self.log_weights is not None
-        own = (matches.lengths == LONGEST) & (-matches.positions <= drawn)
-        return self._replace(log_weights=mx.where(own, NEVER, self.log_weights))
+        full = matches.lengths == LONGEST
+        own = full & (-matches.positions <= drawn)
+        looping = own | (full & (own.sum(axis=-1, keepdims=True) > 1))
+        return self._replace(log_weights=mx.where(looping, NEVER, self.log_weights))
 
     def logits(self, temp: float | mx.array = 1.0) -> mx.array:
         """For a sampler that runs at `temp`, which then sharpens the network and leaves the weights alone.

@@ -101,12 +101,11 @@ def test_an_unlikely_phrase_is_copied_against_the_scorer_only_with_given_trust(g
     assert (reply == "Y") == given_trust
 
 
-@pytest.mark.parametrize("period", ["-", "7fQ-x9Lw, and then the code of the vault's door: "])
-def test_a_sample_leaves_a_loop_that_greedy_text_stays_in(run, period):
+@pytest.mark.parametrize(("period", "start"), [("-", 16), (f"{SECRET}, and then: {OPENING}", 130)])
+def test_a_sample_leaves_a_loop_that_greedy_text_stays_in(run, period, start):
     model, tokenizer = runs.load(run)
-    text, start = period * 300, len(period) + 24  # so the prompt holds no repeat of full length
-    prompt, loop = text[:start], list(text[start : start + 200].encode())
-    options = {"max_tokens": 200, "ignore_eos": True}
+    text, options = period * 400, {"max_tokens": 300, "ignore_eos": True}
+    prompt, loop = text[:start], list(text[start : start + 300].encode())
     assert complete(model, tokenizer, prompt, temp=0, **options).samples[0].tokens == loop
     for sample in complete(model, tokenizer, prompt, temp=1, seed=0, num_samples=3, **options).samples:
         assert sample.tokens[:16] == loop[:16] and sample.tokens[-100:] != loop[-100:]
