@@ -36,12 +36,16 @@ def _texts(sources: list[Source]) -> Iterator[str]:
     return ("".join(document) for document in Reader(sources))
 
 
-@functools.cache
-def shakespeare(tuning: bool = False) -> Split:
+def shakespeare_bytes(tuning: bool = False) -> list[np.ndarray]:
     """nanoGPT's split. Tuning leaves the last tenth out, and scores the 51,200 bytes before it."""
     text = np.fromfile(data_dir() / "tinyshakespeare" / "input.txt", np.uint8)
-    train, val = np.split(text, [int(0.9 * len(text))])
-    return _bytes(*np.split(train, [-51_201])) if tuning else _bytes(train, val)
+    parts = np.split(text, [int(0.9 * len(text))])
+    return np.split(parts[0], [-51_201]) if tuning else parts
+
+
+@functools.cache
+def shakespeare(tuning: bool = False) -> Split:
+    return _bytes(*shakespeare_bytes(tuning))
 
 
 @functools.cache

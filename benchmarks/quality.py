@@ -1,163 +1,129 @@
-"""`triple` against `transformer-modern` at equal parameters and tokens, and the tuning of both.
+"""The mixers against each other at equal parameters and tokens, and their tuning, all through `compare`.
 
 python -m benchmarks.quality
 """
 
+import dataclasses
+import re
+from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
-
-from mlx_triple.data.batches import WindowSource, eval_batches
+import mlx_triple
 from mlx_triple.data.stream import TokenStream
-from mlx_triple.evaluation import evaluate
 from mlx_triple.evaluation_text import evaluate_text
-from mlx_triple.models.build import make_model
-from mlx_triple.models.config import make_config
-from mlx_triple.models.cost import count_parameters, match_parameters
-from mlx_triple.models.triple import LanguageModel
-from mlx_triple.training.loop import Trainer
-from mlx_triple.training.recipe import Recipe, make_recipe
+from mlx_triple.measuring.compare import compare
 
 from . import corpora
-from .ledger import Ledger, Result, Table, cell, parser, run_tables
-from .speed.models import BASELINE
+from .common import data_dir
+from .ledger import NOT_RUN, Ledger, Result, Table, cell, parser, run_tables
 
-SEEDS = (0, 1, 2)
-# This compares the layers, so `triple` goes without the phrase lookup, which suits either model.
-TOKEN_LOOKUP: dict[str, Any] = {"phrase_lookup": False, "query": "token"}
-MODELS: dict[str, dict[str, Any]] = {
-    "`triple`": {"arch": "triple"},
-    f"`{BASELINE}`": {"arch": BASELINE},
-    "the same with `triple`'s convolution": {"arch": BASELINE, "layer_conv": 3},
-}
-CORPORA = {
-    "tuning": lambda: corpora.shakespeare(tuning=True),
-    "shakespeare": corpora.shakespeare,
-    "wikitext": corpora.wikitext,
-    "minimind": lambda: corpora.minimind(pack=True),
-}
-# WikiText's validation text is over 1 MB, so this many batches are spread over it. The others fit whole.
-SCORED_BATCHES, SCORED_ROWS = 64, 32
+RUNS = Path("runs/benchmarks/quality")
+TRIPLE, DELTA, BASELINE = ARCHS = ("triple", "gated-delta", "transformer-modern")
+# Beside `triple`, `compare` gives the baseline this FFN. Alone, it would have no size to match.
+BASELINE_ALONE = {"archs": (BASELINE,), "ffn_ratio": 2.5}
 CONTEXTS = (256, 1024, 4096, 16384)
 
-# Both models get each trial that applies to them, on the tuning split.
-RATES = [(2e-3, 0.8), (3.5e-3, 0.5), (6e-3, 0.2), (1e-2, 0.1)]
-SHORT_RUN = {"iters": 500, "learning_rate": 6e-3, "weight_decay": 0.2}
-SIX_LAYERS = {"triple": {"layers": 6, "ffn_ratio": 1.7}, BASELINE: {"layers": 6}}
-SHARED_TRIALS: dict[str, dict[str, Any]] = {
-    "as shipped": {},
-    "AdamW at 2e-3": {"optimizer": "adamw", "learning_rate": 2e-3},
-    "momentum 0.95": {"beta1": 0.95},
-    "cosine decay": {"schedule": "cosine"},
+RESULTS: dict[str, dict[str, Any]] = {
+    "Tiny Shakespeare, 2,000 steps": {"corpus": "shakespeare", "iters": 2000, "seeds": (0, 1, 2)},
+    "WikiText-2 bytes, 2,000 steps": {"corpus": "wikitext", "iters": 2000},
+    "MiniMind tokens, 500 steps": {"corpus": "minimind", "iters": 500},
 }
-OWN_TRIALS: dict[str, dict[str, dict[str, Any]]] = {
-    "2 heads": {"triple": {"heads": 2, "state_dim": 32}, BASELINE: {"heads": 2}},
-    "8 heads": {"triple": {"heads": 8, "state_dim": 8}, BASELINE: {"heads": 8}},
-    "the depthwise convolution off, or on": {"triple": {"layer_conv": 0}, BASELINE: {"layer_conv": 3}},
-    "the paper's convolution instead": {
-        "triple": {"layer_conv": 0, "conv": True, "ffn_ratio": 2.6},
-        BASELINE: {"conv": True},
-    },
-    "gates that start at one half": {"triple": {"spread_gates": False}},
-    "state size 32": {"triple": {"state_dim": 32, "ffn_ratio": 2.2}},
-    "retrieval keys of width 16": {"triple": {"key_dim": 16}},
-    "no retrieval": {"triple": {"query": "none", "ffn_ratio": 3.2}},
+RATES = (2e-3, 3.5e-3, 6e-3, 1e-2, 1.6e-2)
+BASELINE_RATE = 1e-2  # its best in `rates`, and above its recipe's
+SHORT_RUN = {"corpus": "tuning", "iters": 500, "learning_rate": 6e-3, "weight_decay": 0.2}
+# An `ffn_ratio` keeps `triple` at its number of parameters, and `compare` fits the baseline's to it.
+TRIALS: dict[str, dict[str, Any]] = {
+    "Nothing": {},
+    "AdamW at 0.002, in place of Muon": {"optimizer": "adamw", "learning_rate": 2e-3},
+    "Momentum 0.95, in place of 0.85": {"beta1": 0.95},
+    "Cosine decay, in place of linear": {"schedule": "cosine"},
+    "2 heads of state size 32, in place of 4 of 16": {"heads": 2, "state_dim": 32},
+    "8 heads of state size 8": {"heads": 8, "state_dim": 8},
+    "No convolution": {"archs": (TRIPLE,), "layer_conv": 0},
+    "The paper's convolution": {"layer_conv": 0, "conv": True, "ffn_ratio": 2.6},
+    "Gates that start at one half": {"archs": (TRIPLE,), "spread_gates": False},
+    "State size 32, in place of 16": {"archs": (TRIPLE,), "state_dim": 32, "ffn_ratio": 2.2},
 }
 
 
-def _train(corpus: str, arch: str, seed: int, settings: dict[str, Any]) -> tuple[LanguageModel, Recipe]:
-    """Size `small`. The baseline gets the FFN width that gives it as many parameters as `triple`."""
-    split = CORPORA[corpus]()
-    shape = {name: value for name, value in settings.items() if not hasattr(Recipe, name)}
-    recipe = make_recipe(arch, "small", **{name: settings[name] for name in settings.keys() - shape.keys()})
-    shape |= {name: value for name, value in TOKEN_LOOKUP.items() if arch == "triple" and name not in shape}
-    config = make_config(arch, "small", vocab_size=split.vocab_size, **shape)
-    if arch == BASELINE:
-        config = match_parameters(
-            [config, make_config("triple", "small", vocab_size=split.vocab_size, **TOKEN_LOOKUP)]
-        )[0]
-    mx.random.seed(seed)
-    model = make_model(config)
-    windows = WindowSource(split.train, recipe.batch_size, recipe.seq_len, seed)
-    list(Trainer(model, recipe, windows, seed=seed).run())
-    return model, recipe
+def _data(corpus: str) -> dict[str, Any]:
+    if corpus == "minimind":
+        return {"data": data_dir() / "chinese", "tokenizer": str(data_dir() / "minimind")}
+    if corpus == "wikitext":
+        train, val = (data_dir() / "wikitext-2-raw" / f"wiki.{name}.raw" for name in ("test", "valid"))
+        return {"data": train, "val_data": val, "final_val_batches": 170}  # of 12 × 64 bytes
+    files = {name: RUNS / f"{corpus}-{name}.txt" for name in ("data", "val_data")}
+    RUNS.mkdir(parents=True, exist_ok=True)
+    for file, ids in zip(files.values(), corpora.shakespeare_bytes(corpus == "tuning"), strict=True):
+        if not file.exists():
+            ids.tofile(file)
+    return files
 
 
-def lm(corpus: str, arch: str, seed: int, **settings: Any) -> Result:
-    model, recipe = _train(corpus, arch, seed, settings)
-    batches = eval_batches(CORPORA[corpus]().val, SCORED_ROWS, recipe.seq_len, SCORED_BATCHES)
-    return {"loss": evaluate(model, batches).loss, "parameters": count_parameters(model)}
+def comparison(corpus: str, seeds: tuple[int, ...] = (0,), **settings: Any) -> Result:
+    """`compare`'s rows, by architecture. The phrase lookup suits any mixer, so all go without it."""
+    name = "-".join(re.findall(r"[\w.-]+", f"{corpus} {sorted(settings.items())}"))
+    rows = compare(RUNS / name, seeds=seeds, size="small", phrase_lookup=False, **_data(corpus), **settings)
+    return {row.arch: dataclasses.asdict(row) for row in rows}
 
 
-def long_context(arch: str, iters: int) -> Result:
+def long_context(iters: int) -> Result:
     """The loss on one text in windows of each length, after training on the shortest."""
-    model, _ = _train("shakespeare", arch, 0, {"iters": iters, "seq_len": CONTEXTS[0], "batch_size": 3})
-    text = TokenStream.from_tokens(
-        corpora.shakespeare().val.read(0, 2 * CONTEXTS[-1] + 1)[0], corpora.BYTES.byte_lengths
-    )
-    return {str(length): evaluate_text(model, text, length).metrics.loss for length in CONTEXTS}
+    rows = comparison("shakespeare", iters=iters, seq_len=CONTEXTS[0], batch_size=3)
+    text = TokenStream.from_tokens(corpora.shakespeare_bytes()[1][: 2 * CONTEXTS[-1] + 1])
+    models = {arch: mlx_triple.load(row["runs"][0])[0] for arch, row in rows.items()}
+    return {
+        f"{arch} {length}": evaluate_text(model, text, length).metrics.loss
+        for arch, model in models.items()
+        for length in CONTEXTS
+    }
 
 
-def _losses(ledger: Ledger, corpus: str, seeds: tuple[int, ...], **settings: Any) -> str:
-    return cell((ledger.get(lm, corpus=corpus, seed=seed, **settings) for seed in seeds), "loss", ".3f")
-
-
-def rates(ledger: Ledger) -> Table:
-    rows = [
-        [f"rate {rate:g}, decay {decay:g}"]
-        + [
-            _losses(ledger, "tuning", (0,), arch=arch, learning_rate=rate, weight_decay=decay)
-            for arch in SIX_LAYERS
-        ]
-        for rate, decay in RATES
-    ]
-    rate, decay = RATES[1]
-    deeper = [
-        _losses(ledger, "tuning", (0,), arch=arch, learning_rate=rate, weight_decay=decay, **shape)
-        for arch, shape in SIX_LAYERS.items()
-    ]
-    return ["2,000 steps", "`triple`", f"`{BASELINE}`"], [
-        *rows,
-        [f"6 layers, rate {rate:g}, decay {decay:g}", *deeper],
-    ]
-
-
-def trials(ledger: Ledger) -> Table:
-    changes = {
-        label: dict.fromkeys(SIX_LAYERS, change) for label, change in SHARED_TRIALS.items()
-    } | OWN_TRIALS
-    return ["500 steps", "`triple`", f"`{BASELINE}`"], [
-        [label]
-        + [
-            _losses(ledger, "tuning", (0,), arch=arch, **SHORT_RUN | by_arch[arch]) if arch in by_arch else ""
-            for arch in SIX_LAYERS
-        ]
-        for label, by_arch in changes.items()
-    ]
-
-
-def _comparison(ledger: Ledger, corpus: str, seeds: tuple[int, ...], **settings: Any) -> list[str]:
-    """A cell for each of `MODELS`. The last, which is no target, gets one seed."""
-    each = (seeds, seeds, seeds[:1])
-    return [
-        _losses(ledger, corpus, own, **model, **settings)
-        for model, own in zip(MODELS.values(), each, strict=True)
-    ]
+def _loss(rows: Result | None, arch: str) -> str:
+    if rows is None:
+        return NOT_RUN
+    if arch not in rows:
+        return ""
+    mean, deviation = rows[arch]["val_loss"], rows[arch]["val_loss_sd"]
+    return f"{mean:.3f}" if deviation is None else f"{mean:.3f} ± {deviation:.3f}"
 
 
 def results(ledger: Ledger) -> Table:
-    return ["Nats a token", *MODELS], [
-        ["Tiny Shakespeare, 2,000 steps", *_comparison(ledger, "shakespeare", SEEDS)],
-        ["Tiny Shakespeare, 500 steps", *_comparison(ledger, "shakespeare", SEEDS, iters=500)],
-        ["WikiText-2 bytes, 2,000 steps", *_comparison(ledger, "wikitext", SEEDS[:1])],
-        ["MiniMind tokens, 500 steps", *_comparison(ledger, "minimind", SEEDS[:1], iters=500)],
-    ]
+    table = []
+    for title, settings in RESULTS.items():
+        recurrent = ledger.get(comparison, archs=(TRIPLE, DELTA), **settings)
+        baseline = ledger.get(comparison, learning_rate=BASELINE_RATE, **BASELINE_ALONE, **settings)
+        convolved = ledger.get(comparison, layer_conv=3, **BASELINE_ALONE, **settings)
+        cells = [(recurrent, TRIPLE), (recurrent, DELTA), (baseline, BASELINE), (convolved, BASELINE)]
+        table.append([title, *(_loss(rows, arch) for rows, arch in cells)])
+    columns = [*(f"`{arch}`" for arch in ARCHS), f"`{BASELINE}` with `triple`'s convolution"]
+    return ["Nats a token", *columns], list(table)
 
 
 def context(ledger: Ledger) -> Table:
-    runs = {arch: ledger.get(long_context, arch=arch, iters=1000) for arch in ("triple", BASELINE)}
-    return ["Scored in windows of", *(f"{length:,}" for length in CONTEXTS)], [
-        [f"`{arch}`", *(cell([run], str(length), ".3f") for length in CONTEXTS)] for arch, run in runs.items()
+    losses = [ledger.get(long_context, iters=1000)]
+    return ["Nats a byte, in windows of", *(f"{length:,}" for length in CONTEXTS)], [
+        [f"`{arch}`", *(cell(losses, f"{arch} {length}", ".3f") for length in CONTEXTS)]
+        for arch in (TRIPLE, BASELINE)
+    ]
+
+
+def rates(ledger: Ledger) -> Table:
+    """Each architecture at its recipe's rate, and on either side of it."""
+    table = []
+    for arch in ARCHS:
+        alone = BASELINE_ALONE if arch == BASELINE else {"archs": (arch,)}
+        tried = RATES[1:] if arch == BASELINE else RATES[:3]
+        rows = ledger.get(comparison, corpus="tuning", iters=2000, learning_rates=tried, **alone)
+        losses = (cell([rows and rows[arch]["sweep"]], str(r), ".3f") if r in tried else "" for r in RATES)
+        table.append([f"`{arch}`", *losses])
+    return ["Nats a byte, at a learning rate of", *(f"{rate:g}" for rate in RATES)], list(table)
+
+
+def trials(ledger: Ledger) -> Table:
+    runs = {label: ledger.get(comparison, **SHORT_RUN | change) for label, change in TRIALS.items()}
+    return ["Changed", f"`{TRIPLE}`", f"`{BASELINE}`"], [
+        [label, _loss(rows, TRIPLE), _loss(rows, BASELINE)] for label, rows in runs.items()
     ]
 
 
