@@ -55,7 +55,8 @@ class Batch:
         for row in rows:
             row.seen = prompt[-sampler.reach(row.sampling) - 1 : -1]
         last = mx.array([prompt[-1:]], mx.int32)
-        logits = step(last, cache, _temperatures(rows[:1]), rows[0].alternatives is not None, [0])
+        scored = rows[0].alternatives is not None
+        logits = step(last, cache, _temperatures(rows[:1]), scored, _sampled(rows[:1], ahead=0))
         if len(rows) > 1:
             self._select_cache([0] * len(rows))
             last, *logits = (mx.repeat(each, len(rows), axis=0) for each in (last, *logits))
@@ -78,7 +79,7 @@ class Batch:
         tokens, plain = self._tokens, self._plain
         if any(row.drawn + 1 < row.limit and not row.finish_reason for row in self.rows):
             scored = any(row.alternatives is not None for row in self.rows)
-            drawn = [row.drawn + 1 if row.sampling.temperature else 0 for row in self.rows]
+            drawn = _sampled(self.rows, ahead=1)
             self._draw(self._step(tokens, self._cache, self._temperatures, scored, drawn), tokens, ahead=1)
         draws = []
         ids: Any = tokens.tolist()
@@ -147,6 +148,12 @@ def _batched(cache: list[Any]) -> list[Any]:
 def _temperatures(rows: list[Row]) -> mx.array:
     """(B, 1, 1). A greedy row takes the model's own logits, which are those at 1."""
     return mx.array([[[row.sampling.temperature or 1.0]] for row in rows])
+
+
+def _sampled(rows: list[Row], ahead: int) -> list[int]:
+    """How many tokens each row has sampled. Rows that are all greedy give none, and the step is shorter."""
+    samples = [bool(row.sampling.temperature) for row in rows]
+    return [(row.drawn + ahead) * own for row, own in zip(rows, samples, strict=True)] if any(samples) else []
 
 
 def _scores(logits: mx.array, token: int, alternatives: int) -> list[tuple[int, float]]:

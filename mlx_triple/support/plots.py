@@ -71,7 +71,9 @@ def line_plot(
         if xticks:
             axes.set_xticks(xticks)
         axes.grid(alpha=0.3)
-        axes.legend(lines, [_visible(label) for label in series])
+        # A long legend would cover some of the lines.
+        below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.13), "ncols": 2}
+        axes.legend(lines, [_visible(label) for label in series], **(below if len(series) > 4 else {}))
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path)
 
