@@ -17,8 +17,8 @@ def readable(tokens):
     return [BYTES.decode(part[part != GAP]) for part in np.split(tokens, np.flatnonzero(tokens == GAP))]
 
 
-def test_a_position_leads_back_to_its_file_and_byte(tmp_path, tokenizer, kind):
-    texts = {"a.txt": prose(40), "b.txt": "", "c.py": "the state 模型 gate"}
+def test_a_position_leads_back_to_its_file_line_and_byte(tmp_path, tokenizer, kind):
+    texts = {"a.txt": prose(40), "b.txt": "", "c.py": "the state\n\n模型\ngate"}
     for name, text in texts.items():
         write(tmp_path / name, text)
     found = read_context(tmp_path, tokenizer)
@@ -28,10 +28,11 @@ def test_a_position_leads_back_to_its_file_and_byte(tmp_path, tokenizer, kind):
     assert (
         found.tokens.tolist() == context_tokens([tmp_path], tokenizer).tolist() == expected[0] + expected[1]
     )
-    assert found.locate(len(expected[0]) + 1) == (str(tmp_path / "c.py"), 0)
+    assert found.locate(len(expected[0]) + 1) == (str(tmp_path / "c.py"), 1, 0)
     if kind in ("byte", "minimind"):
         for position, token in enumerate(found.tokens.tolist()):
-            name, offset = found.locate(position)
+            name, line, offset = found.locate(position)
+            assert line == (tmp_path / name).read_bytes()[:offset].count(b"\n") + 1
             assert (tmp_path / name).read_bytes()[offset:].startswith(tokenizer.token_bytes(token))
 
 
