@@ -12,7 +12,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .common import data_dir, hardware, publish_table, save_result
+from .common import hardware, publish_table, save_result
+from .corpora import shakespeare_bytes
 
 LOSS = 1.88
 AIM_SECONDS = 12
@@ -71,12 +72,11 @@ def train(folder: Path, seed: int, steps: int, cold: bool = False) -> dict[str, 
 
 
 def main() -> None:
-    text = (data_dir() / "tinyshakespeare" / "input.txt").read_bytes()
     tried, rows = [], []
     with tempfile.TemporaryDirectory() as name:
-        folder, cut = Path(name), int(0.9 * len(text))
-        (folder / "train.txt").write_bytes(text[:cut])
-        (folder / "val.txt").write_bytes(text[cut:])
+        folder = Path(name)
+        for file, text in zip(("train.txt", "val.txt"), shakespeare_bytes(), strict=True):
+            text.tofile(folder / file)
         train(folder, 0, 2)
         for seed in SEEDS:
             for steps in STEPS:

@@ -140,7 +140,6 @@ def main() -> None:
         name: measure_super_epoch(trie, "transformer-modern", shape, b) for name, b in buffers.items()
     }
 
-    growth = whole["seconds"] / tenth["seconds"]
     tables = {
         "trie-stats-speed": stats_table(stats),
         "trie-training-speed": training_table(training),
@@ -149,9 +148,7 @@ def main() -> None:
         for columns, rows in tables.values():
             print("\n".join(" | ".join(line) for line in [columns, *rows]), end="\n\n")
         return
-    save_result(
-        "trie_speed", {"stats": stats, "growth_for_ten_times": growth, "model": shape, "training": training}
-    )
+    save_result("trie_speed", {"stats": stats, "model": shape, "training": training})
     for name, table in tables.items():
         publish_table("trie.md", name, *table)
 
